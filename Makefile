@@ -1,0 +1,59 @@
+.PHONY: demo setup setup-engines lint test test-engines lock
+.DELETE_ON_ERROR:
+
+BIN := .venv/bin
+# uv does not read pip's settings; a machine that keeps wheels on disk names them in PIP_FIND_LINKS.
+WHEELS := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)")
+INSTALL := $(BIN)/uv pip install $(WHEELS)
+
+setup: .venv/.ready node_modules/.ready
+
+setup-engines: setup .venvs/vllm/.ready
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: setup .venvs/bidi/.ready lint
+	$(BIN)/pytest -m "not engines"
+
+test-engines: setup-engines .venvs/bidi/.ready
+	$(BIN)/pytest -m engines
+
+# Without its "+cpu" suffix the torch pin fits every machine.
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile -q $(WHEELS) --no-header --no-annotate --all-extras --group dev pyproject.toml \
+		-o requirements.txt
+	sed -i.old 's/+cpu$$//' requirements.txt && rm requirements.txt.old
+
+$(BIN)/uv:
+	@echo "==> Creating .venv"
+	@python=$$(scripts/find-python 11) && "$$python" -m venv .venv
+	@$(BIN)/pip install --quiet uv==0.13.15
+
+.venv/.ready: pyproject.toml requirements.txt | $(BIN)/uv
+	@echo "==> Installing Python packages"
+	@$(INSTALL) --python $(BIN)/python -c requirements.txt --group dev -e ".[voice,triton,mic]"
+	@touch $@
+
+node_modules/.ready: package-lock.json
+	@command -v npm >/dev/null || { echo "sagestream needs Node.js 20 or later, with npm, for the CDK. Install it and run the command again." >&2; exit 1; }
+	@echo "==> Installing the CDK CLI"
+	@npm ci --no-audit --no-fund
+	@touch $@
+
+.venvs/bidi/.ready: requirements/bidi.txt pyproject.toml requirements.txt | $(BIN)/uv
+	@echo "==> Installing AWS's bidirectional SDK"
+	@python=$$(scripts/find-python 12) && "$$python" -m venv --without-pip .venvs/bidi
+	@$(INSTALL) --quiet --python .venvs/bidi/bin/python -r $<
+	@touch $@
+
+# vLLM looks up its own version under the name "vllm", which the CPU build does not register.
+.venvs/vllm/.ready: requirements/vllm.txt requirements/vllm-excludes.txt containers/voice/requirements.txt | $(BIN)/uv
+	@echo "==> Installing vLLM's CPU build"
+	@$(BIN)/python -m venv --without-pip .venvs/vllm
+	@$(INSTALL) --quiet --python .venvs/vllm/bin/python --excludes requirements/vllm-excludes.txt -r $<
+	@site=$$(echo .venvs/vllm/lib/python*/site-packages) && mkdir -p "$$site/vllm-0.32.0+cpu.dist-info" && \
+		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > "$$site/vllm-0.32.0+cpu.dist-info/METADATA"
+	@touch $@

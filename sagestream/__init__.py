@@ -1,0 +1,1 @@
+"""Real-time speech, vision and similarity endpoints on Amazon SageMaker."""

@@ -1,0 +1,3 @@
+from sagestream.cli import main
+
+main(prog_name="sagestream")

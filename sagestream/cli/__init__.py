@@ -1,0 +1,35 @@
+"""The `sagestream` command. Each subcommand is the `command` of the module with its name, imported only when run."""
+
+import importlib
+
+import click
+
+SUMMARIES = {
+    "local": "Rehearse an endpoint on this machine, with no AWS account.",
+    "transcribe": "Turn a file or the microphone into text, live.",
+    "similarity": "Score how alike two Chinese sentences are.",
+    "ask": "Ask a question about a picture.",
+    "playground": "Try the endpoints in a web page.",
+    "bench": "Load-test an endpoint.",
+    "review": "Explain what deploying a change will do.",
+    "doctor": "Check an account before a deploy, or explain a failed one.",
+    "init": "Write a ready CDK app into a folder.",
+}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(SUMMARIES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in SUMMARIES else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(SUMMARIES.items()))
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sagestream")
+def main() -> None:
+    """Real-time speech, vision and similarity endpoints on Amazon SageMaker."""

@@ -1,0 +1,9 @@
+"""Finds the files that ship beside the library: containers, manifests, stacks and environments."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+_IN_WHEEL = _PACKAGE / "_bundled"
+
+ROOT = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent
+"""The checkout's root, or the copy of its folders that a wheel carries."""
