@@ -1,0 +1,1 @@
+"""The rehearsal: a synthesized template in, a running endpoint on loopback out. Not a public API."""

@@ -1,0 +1,66 @@
+"""What each endpoint's module is given, and what it must return for its container to start on this machine."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sagestream import resources
+from sagestream.extras import install_hint
+
+
+class RehearsalError(Exception):
+    """Something the user can put right. The message names the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """An endpoint as the synthesized template describes it."""
+
+    endpoint_name: str
+    variant_name: str
+    instance_type: str
+    environment: Mapping[str, str]
+    startup_seconds: float = 600
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """One way in which the rehearsal differs from the deployed endpoint."""
+
+    what: str
+    deployed: str
+    here: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    replacements: Sequence[Replacement] = ()
+
+
+def launch_container(
+    name: str, python: str | Path, environment: Mapping[str, str], replacements: Sequence[Replacement]
+) -> Launch:
+    """Runs the Dockerfile's own ENTRYPOINT as SageMaker does, with `python` in place of the image's interpreter."""
+    folder = resources.ROOT / "containers" / name
+    dockerfile = folder / "Dockerfile"
+    entrypoints = re.findall(r"^ENTRYPOINT\s+(\[.*\])\s*$", dockerfile.read_text(encoding="utf-8"), re.MULTILINE)
+    if not entrypoints:
+        raise RehearsalError(f"{dockerfile} has no exec-form ENTRYPOINT, which SageMaker needs to pass it `serve`.")
+    _, *arguments = json.loads(entrypoints[-1])
+    return Launch([str(python), *arguments, "serve"], {"PYTHONPATH": str(folder), **environment}, replacements)
+
+
+def require_modules(modules: Iterable[str], *, extra: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise RehearsalError(f"The rehearsal needs {', '.join(missing)}. {install_hint(extra)}")
