@@ -1,0 +1,161 @@
+"""What to stage, and the name that it is staged under. The library loads this file by path: no sibling imports."""
+
+import codecs
+import difflib
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator, model_validator
+
+COMPLETION_RECORD = "staged.json"
+FOLDER_NAME = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
+_REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_DEFAULT_REVISIONS = {"huggingface": "main", "modelscope": "master", "local": "local"}
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class ManifestError(ValueError):
+    """A manifest that cannot be used. The message is for the person who wrote it."""
+
+
+class Conversion(BaseModel):
+    """A program that is run as `python SCRIPT SOURCE_DIR OUTPUT_DIR *args`. What it writes is what is staged."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    script: Path
+    requirements: Path | None = None
+    args: tuple[str, ...] = ()
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    source: Literal["huggingface", "modelscope", "local"] = "huggingface"
+    repo: Text
+    revision: Text | None = None
+    files: tuple[Text, ...] = Field(min_length=1)
+    optional_files: tuple[Text, ...] = ()
+    license: Text
+    notice: Text | None = None
+    weights_gib: float | None = Field(default=None, gt=0)
+    convert: Conversion | None = None
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _any_spelling(cls, source: object) -> object:
+        return re.sub(r"[\s_-]", "", source).lower() if isinstance(source, str) else source
+
+    @model_validator(mode="after")
+    def _repo_is_an_id(self) -> Self:
+        if self.source != "local" and not _REPO_ID.fullmatch(self.repo):
+            raise ValueError(f"repo must be a model id such as openai/whisper-tiny, not {self.repo!r}")
+        return self
+
+    @property
+    def requested_revision(self) -> str:
+        return self.revision or _DEFAULT_REVISIONS[self.source]
+
+    def using(self, id_or_folder: str) -> "Manifest":
+        """The same files and conversion, taken from a local folder or another Hugging Face repository."""
+        folder = Path(id_or_folder).expanduser()
+        if folder.is_dir():
+            source, repo = "local", str(folder.resolve())
+        elif _REPO_ID.fullmatch(id_or_folder):
+            source, repo = "huggingface", id_or_folder
+        else:
+            raise ManifestError(f"{id_or_folder!r} is neither a folder nor a model id such as openai/whisper-tiny.")
+        if (source, repo) == (self.source, self.repo):
+            return self
+        unknown = {"revision": None, "license": f"that of {repo}", "notice": None, "weights_gib": None}
+        return self.model_copy(update={"source": source, "repo": repo, **unknown})
+
+    def source_digest(self) -> str:
+        """Names what is downloaded. A folder has no revision, so its files' sizes and times stand for one."""
+        identity: list[Any] = [self.source, self.repo, self.requested_revision]
+        if self.source == "local":
+            stats = {str(path): path.stat() for path in Path(self.repo).rglob("*") if path.is_file()}
+            identity.append({path: [stat.st_size, stat.st_mtime_ns] for path, stat in stats.items()})
+        return _digest([*identity, sorted(self.files), sorted(self.optional_files)])
+
+    def digest(self) -> str:
+        """Names what is staged. Comments, the licence and the notice do not count."""
+        hook = self.convert
+        conversion = hook and [_lines(hook.script), hook.requirements and _lines(hook.requirements), hook.args]
+        return _digest([self.source_digest(), conversion])
+
+
+def prefix_name(models: Mapping[str, Manifest]) -> str:
+    """The folder that holds these models, each in the subfolder that is its key ("" for the top)."""
+    for folder in models:
+        if folder and not FOLDER_NAME.fullmatch(folder):
+            raise ManifestError(f"{folder!r} cannot name a model's folder. Use letters, digits, '.', '-' and '_'.")
+    if not models or ("" in models and len(models) > 1):
+        raise ManifestError("Stage one manifest, or several that each have a folder of their own.")
+    return _digest({folder: manifest.digest() for folder, manifest in models.items()})
+
+
+def load_manifest(path: Path | str) -> Manifest:
+    path = Path(path)
+    try:
+        raw = path.read_bytes()
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        manifest = Manifest.model_validate(tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig")))
+    except OSError as error:
+        raise ManifestError(f"Cannot read the manifest {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ManifestError(f"The manifest {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ManifestError(f"The manifest {path} is not valid TOML: {error}.") from None
+    except ValidationError as error:
+        problems = "; ".join(_describe(problem) for problem in error.errors())
+        raise ManifestError(f"The manifest {path} is wrong: {problems}.") from None
+    return _with_absolute_paths(manifest, path)
+
+
+def _with_absolute_paths(manifest: Manifest, path: Path) -> Manifest:
+    def locate(key: str, name: Path | str) -> Path:
+        found = (path.parent / Path(str(name).replace("\\", "/")).expanduser()).resolve()
+        if not (found.is_dir() if key == "repo" else found.is_file()):
+            raise ManifestError(f"The manifest {path} is wrong: {key} names {found}, which does not exist.")
+        return found
+
+    changes: dict[str, Any] = {}
+    if manifest.source == "local":
+        changes["repo"] = str(locate("repo", manifest.repo))
+    if hook := manifest.convert:
+        changes["convert"] = Conversion(
+            script=locate("convert.script", hook.script),
+            requirements=locate("convert.requirements", hook.requirements) if hook.requirements else None,
+            args=hook.args,
+        )
+    return manifest.model_copy(update=changes)
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        known = (Conversion if len(problem["loc"]) > 1 else Manifest).model_fields
+        close = difflib.get_close_matches(problem["loc"][-1].lower(), known, n=1)
+        return f"{key} is not a key ({f'did you mean {close[0]}?' if close else 'use ' + ', '.join(known)})"
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    if problem["type"] == "tuple_type":
+        return f'{key} must be a list, such as ["{problem["input"]}"]'
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{key} = {problem['input']!r}: {message}" if key else message
+
+
+def _lines(path: Path) -> list[str]:
+    """Without line endings, so that a Windows checkout names the same prefix."""
+    return path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]

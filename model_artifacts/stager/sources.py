@@ -1,0 +1,159 @@
+"""Where models come from. Each source lists a revision's files and fetches one of them."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+import httpx
+from huggingface_hub import HfApi, RepoFile, errors
+
+from stager.files import File, StagingError, report
+from stager.manifest import Manifest
+
+TOKEN_VARIABLE = "HUB_TOKEN"
+_MODELSCOPE_ATTEMPTS = 5
+_MODELSCOPE_TIMEOUT_SECONDS = 60
+
+
+class Source(Protocol):
+    def resolve(self) -> tuple[str, list[File]]:
+        """The commit that the manifest's revision means now, and its files."""
+
+    def fetch(self, file: File, revision: str, *, afresh: bool) -> Path:
+        """A local copy, which the caller must not change. `afresh` distrusts any earlier download."""
+
+
+def open_source(manifest: Manifest, scratch: Path) -> Source:
+    if manifest.source == "huggingface":
+        return HuggingFace(manifest)
+    return ModelScope(manifest, scratch) if manifest.source == "modelscope" else LocalFolder(manifest)
+
+
+class LocalFolder:
+    def __init__(self, manifest: Manifest) -> None:
+        self._folder = Path(manifest.repo)
+
+    def resolve(self) -> tuple[str, list[File]]:
+        paths = (path for path in self._folder.rglob("*") if path.is_file())
+        return "local", [File(path.relative_to(self._folder).as_posix(), path.stat().st_size) for path in paths]
+
+    def fetch(self, file: File, revision: str, *, afresh: bool) -> Path:
+        return self._folder / file.path
+
+
+class HuggingFace:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._api = HfApi(token=hub_token(os.environ.get(TOKEN_VARIABLE, "")))
+
+    def resolve(self) -> tuple[str, list[File]]:
+        repo = self._manifest.repo
+        with self._explained():
+            commit = str(self._api.model_info(repo, revision=self._manifest.requested_revision).sha)
+            entries = list(self._api.list_repo_tree(repo, revision=commit, recursive=True))
+        return commit, [
+            File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None, None if entry.lfs else entry.blob_id)
+            for entry in entries
+            if isinstance(entry, RepoFile)
+        ]
+
+    def fetch(self, file: File, revision: str, *, afresh: bool) -> Path:
+        with self._explained():
+            return Path(
+                self._api.hf_hub_download(self._manifest.repo, file.path, revision=revision, force_download=afresh)
+            )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        repo, revision = self._manifest.repo, self._manifest.requested_revision
+        token = "set weights.hub_token_secret (on your own machine, HF_TOKEN) to a token that may read it"
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise StagingError(f"{repo} is gated. Accept its terms on Hugging Face, and {token}.") from None
+        except errors.RevisionNotFoundError:
+            raise StagingError(f"{repo} has no revision {revision!r}. Correct `revision` in the manifest.") from None
+        except errors.RepositoryNotFoundError:
+            raise StagingError(
+                f"Hugging Face has no model {repo}. Check the name; if it is private, {token}."
+            ) from None
+        # The client raises its HTTP library's errors, its Xet library's and the disk's, with no common base.
+        except Exception as error:
+            raise StagingError(f"Could not get {repo} from Hugging Face: {error}") from None
+
+
+def hub_token(secret: str) -> str | None:
+    """The secret is the token itself, or the one key and value that the Secrets Manager console stores as JSON."""
+    if not secret.lstrip().startswith("{"):
+        return secret.strip() or None
+    try:
+        (token,) = json.loads(secret).values()
+        return str(token.strip())
+    except (ValueError, AttributeError):
+        raise StagingError("The hub token's secret must be the token itself, or JSON with exactly one key.") from None
+
+
+class ModelScope:
+    """Two calls of its HTTP API. Its SDK would add a large package to every staging job."""
+
+    def __init__(self, manifest: Manifest, scratch: Path) -> None:
+        self._manifest = manifest
+        self._scratch = scratch
+        endpoint = os.environ.get("MODELSCOPE_ENDPOINT", "https://www.modelscope.cn").rstrip("/")
+        self._url = f"{endpoint}/api/v1/models/{manifest.repo}/repo"
+
+    def resolve(self) -> tuple[str, list[File]]:
+        query = {"Revision": self._manifest.requested_revision, "Recursive": "True"}
+        listing = self._scratch / "listing.json"
+        self._download(f"{self._url}/files", query, listing, resumable=False)
+        try:
+            entries = [e for e in json.loads(listing.read_bytes())["Data"]["Files"] if e["Type"] != "tree"]
+            # Each entry carries the commit that last changed it, so the newest names the revision's content.
+            newest = max(entries, key=lambda entry: entry.get("CommittedDate", 0))
+            files = [File(entry["Path"], entry["Size"], entry.get("Sha256") or None) for entry in entries]
+        except (ValueError, KeyError, TypeError):
+            raise self._not_found(f"it answered {listing.read_text(errors='replace')[:200]!r}") from None
+        return newest.get("Revision") or query["Revision"], files
+
+    def fetch(self, file: File, revision: str, *, afresh: bool) -> Path:
+        target = self._scratch / "files" / file.path
+        target.unlink(missing_ok=True)
+        # ModelScope documents downloads by branch or tag. The pinned commit is for a branch that has moved since.
+        query = {"Revision": revision if afresh else self._manifest.requested_revision, "FilePath": file.path}
+        self._download(self._url, query, target, resumable=True)
+        return target
+
+    def _download(self, url: str, query: dict[str, str], target: Path, *, resumable: bool) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for attempt in range(1, _MODELSCOPE_ATTEMPTS + 1):
+            held = target.stat().st_size if resumable and target.exists() else 0
+            try:
+                with httpx.stream(
+                    "GET",
+                    url,
+                    params=query,
+                    headers={"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-"} if held else {}),
+                    follow_redirects=True,
+                    timeout=_MODELSCOPE_TIMEOUT_SECONDS,
+                ) as reply:
+                    if reply.is_client_error and reply.status_code != httpx.codes.TOO_MANY_REQUESTS:
+                        raise self._not_found(f"HTTP {reply.status_code}")
+                    reply.raise_for_status()
+                    with target.open("ab" if reply.status_code == httpx.codes.PARTIAL_CONTENT else "wb") as content:
+                        content.writelines(reply.iter_bytes())
+                return
+            except httpx.HTTPError as error:
+                if attempt == _MODELSCOPE_ATTEMPTS:
+                    raise StagingError(f"Could not get {self._manifest.repo} from ModelScope: {error}") from None
+                report(f"  retrying after: {error}")
+                time.sleep(2 ** (attempt - 1) - 1)
+
+    def _not_found(self, detail: str) -> StagingError:
+        return StagingError(
+            f"ModelScope has no public model {self._manifest.repo} at {self._manifest.requested_revision!r} "
+            f"({detail}). Correct `repo` or `revision` in the manifest."
+        )
