@@ -1,0 +1,183 @@
+"""Checks between settings: each is a deploy that would otherwise fail late, or an endpoint that would not work."""
+
+import re
+import zoneinfo
+from collections.abc import Iterator
+from pathlib import Path
+
+from sagestream.config import cuda, fields
+from sagestream.config.hardware_checks import check_hardware
+from sagestream.config.problems import Problem, SettingsError, closest
+from sagestream.config.settings import EndpointSettings, Settings
+
+MAX_NAME_LENGTH = 63  # SageMaker
+WHISPER_ENCODER_TOKENS = 1500
+# CloudWatch Logs' PutRetentionPolicy
+RETENTION_DAYS = (
+    1,
+    3,
+    5,
+    7,
+    14,
+    30,
+    60,
+    90,
+    120,
+    150,
+    180,
+    365,
+    400,
+    545,
+    731,
+    1096,
+    1827,
+    2192,
+    2557,
+    2922,
+    3288,
+    3653,
+)
+
+
+def check_settings(settings: Settings) -> None:
+    """Raises SettingsError for settings that were built in code; `load_settings` has done this already."""
+    if problems := list(find_problems(settings, Path.cwd())):
+        raise SettingsError(problems)
+
+
+def find_problems(settings: Settings, root: Path) -> Iterator[Problem]:
+    yield from _account_wide(settings)
+    yield from _tags(settings.tags)
+    yield from _regions(settings)
+    yield from check_hardware(settings)
+    for section, endpoint in (("voice", settings.voice), ("triton", settings.triton)):
+        yield from _name(settings, section, endpoint)
+        yield from _fleet(section, endpoint)
+        yield from _schedules(section, endpoint)
+        yield from _sources(section, endpoint)
+        yield from _cuda(section, endpoint)
+    yield from _engines(settings)
+
+
+def _account_wide(settings: Settings) -> Iterator[Problem]:
+    days = settings.log_retention_days
+    if days not in RETENTION_DAYS:
+        nearest = sorted(sorted(RETENTION_DAYS, key=lambda offered: abs(offered - days))[:2])
+        fix = f"Use {nearest[0]} or {nearest[1]}."
+        yield Problem("log_retention_days", days, "CloudWatch Logs does not offer this period.", fix)
+    for arn in settings.invoker_role_arns:
+        if settings.account and arn.split(":")[4] != settings.account:
+            cause = "An endpoint can be called only from its own account."
+            yield Problem("invoker_role_arns", arn, cause, f"Name a role in {settings.account} that callers assume.")
+        elif ":role/aws-reserved/" in arn or ":role/aws-service-role/" in arn:
+            fix = "Remove it, and add the stack's InvokePolicyArn to the permission set instead."
+            yield Problem("invoker_role_arns", arn, "AWS manages this role, so no policy can be attached to it.", fix)
+    if settings.endpoint_name(settings.voice).lower() == settings.endpoint_name(settings.triton).lower():
+        name = settings.triton.endpoint_name
+        yield Problem("triton.endpoint_name", name, "The voice endpoint has the same name.", "Rename one of them.")
+
+
+def _tags(tags: dict[str, str]) -> Iterator[Problem]:
+    if len(tags) > 45:
+        yield Problem("tags", f"{len(tags)} tags", "AWS allows 50, and some are added for you.", "Keep 45 or fewer.")
+    for name, value in tags.items():
+        if name.lower().startswith("aws:"):
+            yield Problem(f"tags.{name}", value, "AWS reserves tag names that begin with aws:.", "Rename it.")
+        elif not (re.fullmatch(r"[\w .:/=+@-]{1,128}", name) and re.fullmatch(r"[\w .:/=+@-]{1,256}", value)):
+            fix = "Use letters, digits, spaces and _ . : / = + @ -: 1 to 128 in the name, 1 to 256 in the value."
+            yield Problem(f"tags.{name}", value, "AWS refuses this tag.", fix)
+
+
+def _regions(settings: Settings) -> Iterator[Problem]:
+    regional = {"kms_key_arn": settings.kms_key_arn, "alarm_topic_arn": settings.alarm_topic_arn}
+    regional |= {"voice.image.uri": settings.voice.image.uri, "triton.image.uri": settings.triton.image.uri}
+    for key, value in regional.items():
+        if value and settings.region:
+            image = re.fullmatch(fields.ECR_IMAGE, value)
+            region = image[2] if image else value.split(":")[3]
+            if region != settings.region:
+                cause = f"It is in {region}, and the stacks are in {settings.region}."
+                yield Problem(key, value, cause, f"Use one in {settings.region}.")
+
+
+def _name(settings: Settings, section: str, endpoint: EndpointSettings) -> Iterator[Problem]:
+    name = settings.endpoint_name(endpoint)
+    if len(name) > MAX_NAME_LENGTH:
+        cause = f"{name} has {len(name)} characters, and SageMaker allows {MAX_NAME_LENGTH}."
+        fix = f"Shorten it by {len(name) - MAX_NAME_LENGTH}."
+        yield Problem(f"{section}.endpoint_name", endpoint.endpoint_name, cause, fix)
+
+
+def _fleet(section: str, endpoint: EndpointSettings) -> Iterator[Problem]:
+    low, high = f"{section}.min_instances", f"{section}.max_instances"
+    if endpoint.autoscaling is not False and endpoint.min_instances > endpoint.max_instances:
+        cause = f"It is above {high}, which is {endpoint.max_instances}."
+        fix = f"Lower it, or raise {high} to {endpoint.min_instances}."
+        yield Problem(low, endpoint.min_instances, cause, fix, (high, f"{section}.autoscaling"))
+    if (percent := endpoint.canary_percent) is None:
+        return
+    key, fleet = f"{section}.canary_percent", endpoint.smallest_fleet
+    if fleet == 1:
+        fix = f"Remove it (-c {key}=), or keep {low} at 2 or more, in every schedule too."
+        yield Problem(key, percent, "A fleet of one instance cannot spare a canary.", fix, (low,))
+
+
+def _schedules(section: str, endpoint: EndpointSettings) -> Iterator[Problem]:
+    if endpoint.schedules and endpoint.autoscaling is False:
+        fix = f"Remove the schedules (-c {section}.schedules=), or turn autoscaling on."
+        yield Problem(f"{section}.autoscaling", False, "Schedules work only with autoscaling.", fix)
+    for index, schedule in enumerate(endpoint.schedules):
+        key = f"{section}.schedules[{index}]"
+        if schedule.min_instances > (largest := schedule.max_instances or endpoint.max_instances):
+            cause, fix = f"It is above the maximum of {largest}.", "Lower it, or raise the schedule's max_instances."
+            yield Problem(f"{key}.min_instances", schedule.min_instances, cause, fix, (f"{section}.max_instances",))
+        # Windows has no time zone database, so there the name goes unchecked.
+        if schedule.timezone != "UTC" and (zones := zoneinfo.available_timezones()) and schedule.timezone not in zones:
+            fix = f"Write an IANA name, such as {closest(schedule.timezone, zones) or 'Europe/Berlin'}."
+            yield Problem(f"{key}.timezone", schedule.timezone, "There is no such time zone.", fix)
+
+
+def _sources(section: str, endpoint: EndpointSettings) -> Iterator[Problem]:
+    image, weights = endpoint.image, endpoint.weights
+    for key, value, ready_key, ready in (
+        ("image.base", image.base, "image.uri", image.uri),
+        ("image.registry_secret", image.registry_secret, "image.uri", image.uri),
+        ("weights.hub_token_secret", weights.hub_token_secret, "weights.s3_uri", weights.s3_uri),
+    ):
+        if value and ready:
+            cause = f"It has no effect beside {section}.{ready_key}."
+            yield Problem(f"{section}.{key}", value, cause, "Remove one of the two.")
+    if re.fullmatch(r"hf_\w{30,}", weights.hub_token_secret or ""):
+        cause = "This is a token, which would be written into the template."
+        fix = "Store it in Secrets Manager and write the secret's name here."
+        yield Problem(f"{section}.weights.hub_token_secret", "hf_...", cause, fix)
+
+
+def _cuda(section: str, endpoint: EndpointSettings) -> Iterator[Problem]:
+    image, ami, key = endpoint.image, endpoint.inference_ami_version, f"{section}.inference_ami_version"
+    version, fitting = cuda.format_version(image.cuda_version), cuda.ami_for(image.cuda_version)
+    if ami and not re.fullmatch(r"al\d+-ami-sagemaker-inference-gpu-[\d-]+", ami):
+        yield Problem(key, ami, "This is not one of SageMaker's GPU host images.", f"Remove it, or use {fitting}.")
+    elif ami and fitting and not cuda.ami_runs(ami, image.cuda_version):
+        cause = f"This AMI's driver does not match the image's CUDA {version}: the container would never start."
+        yield Problem(key, ami, cause, f"Remove it, or use {fitting}.", (f"{section}.image",))
+    elif not fitting and (not ami or ami in cuda.AMI_CUDA):
+        source = next(name for name in ("cuda", "uri", "base") if getattr(image, name))
+        cause = f"No known SageMaker AMI runs CUDA {version}: the container would never start."
+        fix = f"Use an image built for CUDA {cuda.format_version(cuda.DEFAULT_CUDA)}, or name a newer AMI in {key}."
+        yield Problem(f"{section}.image.{source}", getattr(image, source), cause, fix)
+
+
+def _engines(settings: Settings) -> Iterator[Problem]:
+    voice, triton = settings.voice, settings.triton
+    if voice.max_num_batched_tokens < WHISPER_ENCODER_TOKENS:
+        cause = f"One pass of Whisper's encoder takes {WHISPER_ENCODER_TOKENS} tokens, so vLLM would not start."
+        fix = f"Use {WHISPER_ENCODER_TOKENS} or more; 4096 allows two passes a step."
+        yield Problem("voice.max_num_batched_tokens", voice.max_num_batched_tokens, cause, fix)
+    if voice.target_concurrency and voice.target_concurrency >= voice.max_streams:
+        cause = f"An instance refuses callers past {voice.max_streams} (voice.max_streams), so it would never scale."
+        fix = f"Use less than {voice.max_streams}, or remove it."
+        yield Problem("voice.target_concurrency", voice.target_concurrency, cause, fix, ("voice.max_streams",))
+    if not (triton.similarity.enabled or triton.vlm.enabled):
+        fix = "Enable one of them. To go without the endpoint, do not deploy its stack."
+        yield Problem("triton.vlm.enabled", False, "triton.similarity.enabled is false too: nothing is served.", fix)

@@ -1,0 +1,118 @@
+"""Checks that the instance types exist and can hold the models."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from sagestream.config.instances import InstanceType, has_nvidia_gpu
+from sagestream.config.problems import Problem, closest
+from sagestream.config.settings import EndpointSettings, Settings
+
+# Estimates: large-v3's 3.1 GB of weights, the encoder's activations and a cache for a few decodes.
+WHISPER_GPU_MEMORY_MIB = 8000
+WHISPER_ATTENTION_HEADS = 20
+VLM_HOST_MEMORY_GIB = 32
+
+Shortfall = Callable[[Settings, InstanceType], str | None]
+
+
+def check_hardware(settings: Settings) -> Iterator[Problem]:
+    for name in settings.instance_types:
+        if not re.fullmatch(r"ml\.[a-z0-9-]+\.[a-z0-9]+", name):
+            fix = 'Name the table as in [instance_types."ml.g7e.2xlarge"].'
+            yield Problem("instance_types", name, "This is not the name of a SageMaker instance type.", fix)
+    yield from _instance_types(settings, "voice", settings.voice, _voice_shortfall)
+    yield from _instance_types(settings, "triton", settings.triton, _triton_shortfall)
+    yield from _replicas(settings)
+
+
+def _instance_types(
+    settings: Settings, section: str, endpoint: EndpointSettings, lacks: Shortfall
+) -> Iterator[Problem]:
+    known = settings.known_instance_types
+    first = known.get(endpoint.instance_type)
+    for index, name in enumerate(endpoint.all_instance_types):
+        key = f"{section}.fallback_instance_types" if index else f"{section}.instance_type"
+        instance = known.get(name)
+        if instance is None:
+            yield Problem(key, name, *_unknown_type(name, settings, lacks), (f"instance_types.{name}",))
+        elif instance.gpus == 0:
+            yield Problem(key, name, "It has no GPU.", _cheapest_fix(settings, lacks))
+        elif cause := lacks(settings, instance):
+            fix = _cheapest_fix(settings, lacks)
+            if section == "triton" and settings.triton.vlm.enabled:
+                fix += " Or switch the VLM off, with triton.vlm.enabled=false."
+            yield Problem(key, name, cause, fix, (f"{section}.vlm.enabled",))
+        elif name in endpoint.all_instance_types[:index]:
+            yield Problem(key, name, "This type is named twice.", "Name each type once.")
+        elif first and first.gpus and instance.gpus != first.gpus:
+            cause = (
+                f"It has {_gpus(instance.gpus)} and {endpoint.instance_type} has {first.gpus}; one size must fit both."
+            )
+            fix = f"Use a type with {_gpus(first.gpus)}, or remove the fallbacks (-c {key}=)."
+            yield Problem(key, name, cause, fix, (f"{section}.instance_type",))
+
+
+def _unknown_type(name: str, settings: Settings, lacks: Shortfall) -> tuple[str, str]:
+    known = settings.known_instance_types
+    tidy = "ml." + re.sub(r"^ml[._-]", "", name.lower())
+    if tidy in known:
+        return 'SageMaker\'s instance types are in lower case and begin with "ml.".', f"Write {tidy}."
+    if re.fullmatch(r"ml\.[a-z]+\d[a-z0-9-]*\.\w+", tidy) and not has_nvidia_gpu(tidy):
+        return "It has no NVIDIA GPU.", _cheapest_fix(settings, lacks)
+    guess = closest(tidy, known)
+    describe = f'If it is a new type, give its gpus and gpu_memory_mib under [instance_types."{tidy}"].'
+    return "sagestream does not know this type.", f"Did you mean {guess}? {describe}" if guess else describe
+
+
+def _cheapest_fix(settings: Settings, lacks: Shortfall) -> str:
+    fitting = [
+        (instance.usd_per_hour or float("inf"), instance.gpus, name)
+        for name, instance in settings.known_instance_types.items()
+        if instance.gpus and not lacks(settings, instance)
+    ]
+    return f"Use a type that fits, such as {min(fitting)[2]}." if fitting else "Use smaller batches or fewer copies."
+
+
+def _voice_shortfall(settings: Settings, instance: InstanceType) -> str | None:
+    if instance.gpu_memory_mib < WHISPER_GPU_MEMORY_MIB:
+        return _too_little(instance, WHISPER_GPU_MEMORY_MIB)
+    if not instance.bfloat16:
+        return "Its GPU is older than Ampere, and the speech server is set up for Ampere or newer."
+    return None
+
+
+def _triton_shortfall(settings: Settings, instance: InstanceType) -> str | None:
+    vlm = settings.triton.vlm
+    needed = vlm.gpu_memory_needed_mib + settings.triton.similarity.gpu_memory_needed_mib
+    if instance.gpu_memory_mib < needed:
+        return _too_little(instance, needed)
+    if vlm.enabled and not instance.bfloat16:
+        return "Its GPU is older than Ampere, and the VLM computes in bfloat16."
+    if vlm.enabled and not vlm.gpu_memory_mib and (instance.memory_gib or VLM_HOST_MEMORY_GIB) < VLM_HOST_MEMORY_GIB:
+        return f"It has {instance.memory_gib} GiB of host memory, and loading the VLM takes {VLM_HOST_MEMORY_GIB}."
+    return None
+
+
+def _too_little(instance: InstanceType, needed_mib: int) -> str:
+    return f"It has too little GPU memory: {instance.gpu_memory_mib:,} MiB a GPU, for an estimated {needed_mib:,} MiB."
+
+
+def _replicas(settings: Settings) -> Iterator[Problem]:
+    voice = settings.voice
+    instance = settings.known_instance_types.get(voice.instance_type)
+    if not instance or not instance.gpus:
+        return
+    width, replicas = voice.tensor_parallel_size, voice.data_parallel_size
+    has = f"{voice.instance_type} has {_gpus(instance.gpus)}"
+    if instance.gpus % width or WHISPER_ATTENTION_HEADS % width:
+        cause = f"{has} and Whisper has {WHISPER_ATTENTION_HEADS} attention heads; the size must divide both."
+        yield Problem("voice.tensor_parallel_size", width, cause, "Use 1.", ("voice.instance_type",))
+    elif replicas and replicas * width != instance.gpus:
+        cause = f"These replicas take {_gpus(replicas * width)}, and {has}."
+        fix = f"Use {instance.gpus // width}, or remove it."
+        other_keys = ("voice.instance_type", "voice.tensor_parallel_size")
+        yield Problem("voice.data_parallel_size", replicas, cause, fix, other_keys)
+
+
+def _gpus(count: int) -> str:
+    return "1 GPU" if count == 1 else f"{count} GPUs"

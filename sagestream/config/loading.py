@@ -1,0 +1,175 @@
+"""Builds the settings from an environment's file and the CDK's context."""
+
+import codecs
+import contextlib
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sagestream.config.checks import find_problems
+from sagestream.config.explaining import explain
+from sagestream.config.instances import INSTANCE_TYPES
+from sagestream.config.keys import flatten, split_key
+from sagestream.config.problems import Problem, SettingsError, closest
+from sagestream.config.settings import Settings
+
+MAX_FILE_BYTES = 1024 * 1024
+
+# The CDK's other context keys all have a namespace, such as "aws:cdk:" or "@aws-cdk/".
+_CDK_KEYS = {"acknowledged-issue-numbers", "cli-telemetry"}
+
+
+def parse_overrides(pairs: Iterable[str]) -> dict[str, str]:
+    """Turns `KEY=VALUE` arguments into context, as `cdk -c` does."""
+    pairs = list(pairs)
+    if malformed := [pair for pair in pairs if not pair.partition("=")[0] or "=" not in pair]:
+        raise SettingsError(Problem("-c", pair, "This sets nothing.", "Write -c KEY=VALUE.") for pair in malformed)
+    return {key.strip(): value for key, _, value in (pair.partition("=") for pair in pairs)}
+
+
+def load_settings(context: Mapping[str, Any] | None = None, root: Path | None = None) -> Settings:
+    """The defaults, overlaid with the file of `env`, the file of `config`, then every other key of the context.
+
+    `root` is the folder that holds `environments/`; by default, the current one.
+    Raises SettingsError, which lists every mistake.
+    """
+    root = root or Path.cwd()
+    overrides = {key: value for key, value in (context or {}).items() if _is_setting(key)}
+    values: dict[str, Any] = {}
+    problems: list[Problem] = []
+    for key, find in (("env", _environment_file), ("config", _config_file)):
+        if key in overrides:
+            try:
+                _merge(values, _read_file(key, find(str(overrides.pop(key)).strip(), root)))
+            except _Unreadable as unreadable:
+                problems.append(unreadable.problem)
+    files_were_read = not problems
+    for key, value in overrides.items():
+        _merge(values, _nested(key, value))
+    _complete_instance_types(values)
+
+    settings, unreadable_values = _validate(values)
+    problems += unreadable_values
+    if files_were_read:
+        problems += [found for found in find_problems(settings, root) if not _rests_on(found, unreadable_values)]
+    if problems:
+        raise SettingsError(problems)
+    return settings
+
+
+class _Unreadable(Exception):
+    def __init__(self, key: str, value: object, cause: str, fix: str) -> None:
+        self.problem = Problem(key, value, cause, fix)
+
+
+def _is_setting(key: str) -> bool:
+    return key.startswith("tags.") or not (key in _CDK_KEYS or key.startswith("@") or ":" in key)
+
+
+def _environment_file(name: str, root: Path) -> Path:
+    files = {path.stem: path for path in sorted((root / "environments").glob("*.toml"))}
+    if name in files:
+        return files[name]
+    if not files:
+        fix = "Run from the app's folder, or name a file with -c config=PATH."
+        raise _Unreadable("env", name, f"{root / 'environments'} holds no .toml file.", fix)
+    guess = closest(Path(name).stem, files, cutoff=0.4)
+    fix = f"Did you mean {guess}? " if guess else ""
+    raise _Unreadable("env", name, "There is no such environment.", f"{fix}Choose one of {', '.join(files)}.")
+
+
+def _config_file(path: str, root: Path) -> Path:
+    return root / Path(path).expanduser()
+
+
+def _read_file(key: str, path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise _Unreadable(key, path, f"It cannot be read: {error.strerror}.", "Name a TOML file.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise _Unreadable(key, path, "It is larger than 1 MiB.", "Name a TOML file of settings.")
+    try:
+        values = tomllib.loads(_decode(raw))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        fix = "Correct that line. Text goes in straight quotes, and a path with backslashes in single ones."
+        raise _Unreadable(key, path, f"It is not valid TOML: {error}.", fix) from None
+    for setting, value in flatten(values).items():
+        if "\ufffd" in f"{setting}{value}":
+            raise _Unreadable(setting, value, f"{path.name} is in an unknown encoding.", "Save it as UTF-8.")
+    if path.parent.name == "environments" and values.setdefault("name", path.stem) != path.stem:
+        cause = f"{path.name} would deploy over the stacks of another environment."
+        raise _Unreadable("name", values["name"], cause, "Remove it: an environment is named by its file.")
+    return values
+
+
+def _decode(raw: bytes) -> str:
+    """Bytes of a Windows code page do no harm in a comment, so they are refused only where they reach a value."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    else:
+        text = raw.decode("utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    for part in reversed(split_key(key)):
+        value = {part: value}
+    return value
+
+
+def _merge(values: dict[str, Any], overlay: Mapping[str, Any]) -> None:
+    for key, value in overlay.items():
+        if isinstance(value, Mapping):
+            if not isinstance(values.get(key), dict):
+                values[key] = {}
+            _merge(values[key], value)
+        else:
+            values[key] = value
+
+
+def _complete_instance_types(values: dict[str, Any]) -> None:
+    """Rejoins a name that TOML split for want of quotes, and lets a known type be given just a price."""
+    if not isinstance(values.get("instance_types"), dict):
+        return
+    described: dict[str, Any] = {}
+    for key, value in flatten(values["instance_types"]).items():
+        name, _, field = key.rpartition(".")
+        known = vars(INSTANCE_TYPES[name]) if name in INSTANCE_TYPES else {}
+        described.setdefault(name, dict(known))[field] = value
+    values["instance_types"] = described
+
+
+def _validate(values: dict[str, Any]) -> tuple[Settings, list[Problem]]:
+    """Drops each value that cannot be read, so that the checks between the others can still run."""
+    problems: list[Problem] = []
+    while True:
+        try:
+            return Settings.model_validate(values), problems
+        except ValidationError as failure:
+            errors = failure.errors()
+        problems = problems or explain(errors)
+        for error in errors:
+            _drop(values, error["loc"])
+
+
+def _drop(values: dict[str, Any], location: tuple[int | str, ...]) -> None:
+    head, *rest = location
+    inner = values.get(str(head))
+    if rest and isinstance(inner, dict) and rest[0] in inner:
+        _drop(inner, tuple(rest))
+    else:
+        values.pop(str(head), None)
+
+
+def _rests_on(problem: Problem, unreadable: list[Problem]) -> bool:
+    keys = (problem.key, *problem.other_keys)
+    return any(f"{other.key}.".startswith((f"{key}.", f"{key}[")) for other in unreadable for key in keys)

@@ -1,0 +1,212 @@
+"""Every setting, with its default. docs/settings.md and the JSON Schema are generated from this file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from sagestream.config import cuda, fields
+from sagestream.config.fields import CommaSeparated, Section
+from sagestream.config.instances import INSTANCE_TYPES, InstanceType
+
+TARGET_UTILIZATION = 0.75
+"""Scale out at this share of an instance's capacity, so that the rest carries callers while a new one starts."""
+
+
+def _read_autoscaling(value: Any) -> Any:
+    words = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
+    return words.get(value.strip().lower(), value.strip().lower()) if isinstance(value, str) else value
+
+
+class ImageSettings(Section):
+    uri: fields.EcrImage | None = Field(None, description="A ready image in ECR. Nothing is built.")
+    base: fields.ImageReference | None = Field(
+        None, description="Another base image to build on, such as a mirror of the Dockerfile's."
+    )
+    registry_secret: fields.Secret | None = Field(
+        None, description="Secret with the `username` and `password` for the base image's registry."
+    )
+    cuda: fields.CudaVersion | None = Field(
+        None, description="The image's CUDA version. Unset, it is read from the image's tag, or else taken as 13.0."
+    )
+
+    @property
+    def cuda_version(self) -> cuda.Version:
+        if self.cuda:
+            return cuda.parse_version(self.cuda)
+        return cuda.cuda_of_image(self.uri or self.base or "") or cuda.DEFAULT_CUDA
+
+
+class WeightsSettings(Section):
+    s3_uri: fields.S3Prefix | None = Field(
+        None, description="A prefix in the same region that already holds the weights, unpacked. Nothing is staged."
+    )
+    hub_token_secret: fields.Secret | None = Field(None, description="Secret that holds a Hugging Face token.")
+
+
+class Schedule(Section):
+    when: fields.ScheduleExpression = Field(description="`cron(0 8 ? * MON-FRI *)` or `at(2030-01-31T08:00:00)`.")
+    timezone: str = Field("UTC", description="An IANA time zone.")
+    min_instances: int = Field(ge=1, description="The smallest fleet from then on.")
+    max_instances: int | None = Field(None, ge=1, description="The largest from then on. Unset, the endpoint's.")
+
+
+class EndpointSettings(Section):
+    endpoint_name: fields.Name = Field(description="The environment's name is appended to it.")
+    instance_type: str = Field(description="A GPU instance type.")
+    fallback_instance_types: Annotated[tuple[str, ...], CommaSeparated] = Field(
+        (), max_length=4, description="Tried in order when AWS has no capacity. Same GPU count; each needs quota."
+    )
+    min_instances: int = Field(1, ge=1, description="The smallest fleet, and the size of a fixed one.")
+    max_instances: int = Field(4, ge=1, description="The largest fleet.")
+    autoscaling: Annotated[Literal[True, False, "hold"], BeforeValidator(_read_autoscaling)] = Field(
+        True,
+        description='`false` fixes the fleet at `min_instances`. `"hold"` stops scaling and leaves the fleet as it is.',
+    )
+    target_concurrency: float | None = Field(
+        None, gt=0, description="Open requests on each instance that scaling aims for. Unset, 75% of its capacity."
+    )
+    schedules: Annotated[tuple[Schedule, ...], CommaSeparated] = Field((), description="Scheduled scaling.")
+    canary_percent: int | None = Field(
+        None, ge=1, le=50, description="Share of the new fleet that takes traffic first in an update. Unset, all."
+    )
+    drain_seconds: int = Field(
+        600, ge=0, le=3600, description="How long the old fleet outlives an update, for open streams and for rollback."
+    )
+    latency_alarm_ms: int | None = Field(
+        None,
+        ge=1,
+        description="Threshold of the latency alarm. Unset: voice 3,000; triton 50,000, or 1,000 with no VLM.",
+    )
+    inference_ami_version: str | None = Field(
+        None, description="SageMaker's host image. Unset, the one that runs the image's CUDA."
+    )
+    image: ImageSettings = Field(default_factory=ImageSettings.model_construct)
+    weights: WeightsSettings = Field(default_factory=WeightsSettings.model_construct)
+
+    @property
+    def all_instance_types(self) -> tuple[str, ...]:
+        return (self.instance_type, *self.fallback_instance_types)
+
+    @property
+    def smallest_fleet(self) -> int:
+        scheduled = [schedule.min_instances for schedule in self.schedules if self.autoscaling is True]
+        return min([self.min_instances, *scheduled])
+
+    @property
+    def largest_fleet(self) -> int:
+        if self.autoscaling is False:
+            return self.min_instances
+        return max([self.max_instances, *(schedule.max_instances or 0 for schedule in self.schedules)])
+
+    @property
+    def ami(self) -> str | None:
+        return self.inference_ami_version or cuda.ami_for(self.image.cuda_version)
+
+
+class VoiceSettings(EndpointSettings):
+    endpoint_name: fields.Name = Field("voice-streaming-vllm", description="The environment's name is appended to it.")
+    instance_type: str = Field("ml.g5.12xlarge", description="A GPU instance type.")
+    manifest: str = Field("whisper-large-v3", description="The model: a bundled manifest's name, or a manifest's path.")
+    max_streams: int = Field(32, ge=1, le=4096, description="Live callers on one instance; the next is told `busy`.")
+    max_num_seqs: int = Field(32, ge=1, le=1024, description="Decodes that one vLLM replica runs at once.")
+    max_num_batched_tokens: int = Field(4096, description="vLLM's budget for one step; each encoder pass takes 1,500.")
+    tensor_parallel_size: int = Field(1, ge=1, description="GPUs for each replica.")
+    data_parallel_size: int | None = Field(
+        None, ge=1, description="Replicas on an instance. Unset, enough for every GPU."
+    )
+    enable_streaming: bool = Field(True, description="`false` serves whole files only.")
+
+
+class SimilaritySettings(Section):
+    enabled: bool = Field(True, description="Serve sentence similarity.")
+    manifest: str = Field("structbert", description="The model: a bundled manifest's name, or a manifest's path.")
+    max_batch_size: int = Field(32, ge=1, le=256, description="Pairs in one batch.")
+    batch_delay_ms: int = Field(2, ge=0, le=1000, description="How long a pair waits for others to join its batch.")
+    instances_per_gpu: int = Field(1, ge=1, le=8, description="Copies of the model on each GPU.")
+    max_queue: int = Field(64, ge=0, le=4096, description="Requests that may wait; the next gets a 429.")
+    gpu_memory_mib: int | None = Field(
+        None, ge=1, description="GPU memory that one copy needs. Unset, an estimate for the default model."
+    )
+
+    @property
+    def gpu_memory_needed_mib(self) -> int:
+        # An estimate: 1.3 GB of weights and a CUDA context, then activations for 512 tokens a pair.
+        one_copy = self.gpu_memory_mib or 1900 + 50 * self.max_batch_size
+        return one_copy * self.instances_per_gpu if self.enabled else 0
+
+
+class VlmSettings(Section):
+    enabled: bool = Field(True, description="Serve questions about pictures.")
+    manifest: str = Field(
+        "llama-3.2v-11b-cot", description="The model: a bundled manifest's name, or a manifest's path."
+    )
+    max_batch_size: int = Field(4, ge=1, le=16, description="Questions in one batch.")
+    batch_delay_ms: int = Field(100, ge=0, le=5000, description="How long a question waits for others to join it.")
+    instances_per_gpu: int = Field(1, ge=1, le=8, description="Copies of the model on each GPU.")
+    max_queue: int = Field(4, ge=0, le=256, description="Questions that may wait; the next gets a 429.")
+    max_tokens: int = Field(2048, ge=1, le=8192, description="The longest answer.")
+    deadline_seconds: int = Field(55, ge=1, le=58, description="Ends a plain answer before SageMaker's 60 s.")
+    stream_deadline_seconds: int = Field(465, ge=1, le=475, description="Ends a streamed one before its 8 minutes.")
+    gpu_memory_mib: int | None = Field(
+        None, ge=1, description="GPU memory that one copy needs. Unset, an estimate for the default model."
+    )
+
+    @property
+    def gpu_memory_needed_mib(self) -> int:
+        # An estimate: 19.9 GiB of weights and a CUDA context, then image states and a cache for each question.
+        one_copy = self.gpu_memory_mib or 21500 + 2000 * self.max_batch_size
+        return one_copy * self.instances_per_gpu if self.enabled else 0
+
+
+class TritonSettings(EndpointSettings):
+    endpoint_name: fields.Name = Field("triton-ensembles", description="The environment's name is appended to it.")
+    instance_type: str = Field("ml.g6e.2xlarge", description="A GPU instance type.")
+    similarity: SimilaritySettings = Field(default_factory=SimilaritySettings.model_construct)
+    vlm: VlmSettings = Field(default_factory=VlmSettings.model_construct)
+
+
+class VpcSettings(Section):
+    subnet_ids: Annotated[tuple[fields.SubnetId, ...], CommaSeparated] = Field(
+        min_length=2, max_length=16, description="Subnets in two or more zones, with a route to S3."
+    )
+    security_group_ids: Annotated[tuple[fields.SecurityGroupId, ...], CommaSeparated] = Field(
+        min_length=1, max_length=5, description="They must allow HTTPS out to S3."
+    )
+
+
+class Settings(Section):
+    """The settings of one environment."""
+
+    name: fields.Name | None = Field(
+        None, description="Appended to stack and endpoint names. `-c env=NAME` sets it; a `config` file may."
+    )
+    account: fields.Account | None = Field(None, description="Deploy only to this account. Unset, the credentials'.")
+    region: fields.Region | None = Field(None, description="Deploy to this region. Unset, the AWS profile's.")
+    tags: dict[str, str] = Field(default_factory=dict, description="Put on every resource that takes tags.")
+    keep_data: bool = Field(False, description="Keep images, weights and logs after `cdk destroy`.")
+    log_retention_days: int = Field(30, description="One of the periods that CloudWatch Logs offers.")
+    kms_key_arn: fields.KeyArn | None = Field(None, description="Your key, for weights, images and logs.")
+    permissions_boundary: fields.Policy | None = Field(None, description="Managed policy that bounds every role.")
+    invoker_role_arns: Annotated[tuple[fields.RoleArn, ...], CommaSeparated] = Field(
+        (), description="Roles in this account that are given permission to call the endpoints."
+    )
+    alarm_topic_arn: fields.TopicArn | None = Field(None, description="SNS topic that hears of alarms and recoveries.")
+    vpc: VpcSettings | None = Field(None, description="An existing VPC for the endpoints.")
+    instance_types: dict[str, InstanceType] = Field(
+        default_factory=dict, description="Types newer than the built-in table, or your own prices."
+    )
+    voice: VoiceSettings = Field(default_factory=VoiceSettings.model_construct)
+    triton: TritonSettings = Field(default_factory=TritonSettings.model_construct)
+
+    def stack_name(self, stack_id: str) -> str:
+        return f"{stack_id}-{self.name}" if self.name else stack_id
+
+    def endpoint_name(self, endpoint: EndpointSettings) -> str:
+        return f"{endpoint.endpoint_name}-{self.name}" if self.name else endpoint.endpoint_name
+
+    @property
+    def known_instance_types(self) -> dict[str, InstanceType]:
+        return INSTANCE_TYPES | self.instance_types
+
+    def instance(self, instance_type: str) -> InstanceType:
+        return self.known_instance_types[instance_type]
