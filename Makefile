@@ -1,4 +1,4 @@
-.PHONY: demo setup setup-engines lint test test-engines lock
+.PHONY: demo setup prerequisites setup-engines lint test test-engines lock
 .DELETE_ON_ERROR:
 
 BIN := .venv/bin
@@ -6,7 +6,17 @@ BIN := .venv/bin
 WHEELS := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)")
 INSTALL := $(BIN)/uv pip install $(WHEELS)
 
-setup: .venv/.ready node_modules/.ready
+# The file's name travels in the environment, where neither make nor the shell reads anything into it.
+unexport AUDIO
+demo: export DEMO_AUDIO := $(value AUDIO)
+demo: setup
+	@$(BIN)/python -m sagestream.local.demo -- "$$DEMO_AUDIO"
+
+setup: prerequisites .venv/.ready node_modules/.ready
+
+prerequisites:
+	@command -v npm >/dev/null && node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)' 2>/dev/null || \
+		{ echo "sagestream needs Node.js 20 or later, with npm, for the CDK. Install it and run the command again." >&2; exit 1; }
 
 setup-engines: setup .venvs/vllm/.ready
 
@@ -38,7 +48,6 @@ $(BIN)/uv:
 	@touch $@
 
 node_modules/.ready: package-lock.json
-	@command -v npm >/dev/null || { echo "sagestream needs Node.js 20 or later, with npm, for the CDK. Install it and run the command again." >&2; exit 1; }
 	@echo "==> Installing the CDK CLI"
 	@npm ci --no-audit --no-fund
 	@touch $@

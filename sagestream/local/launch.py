@@ -10,6 +10,8 @@ from pathlib import Path
 from sagestream import resources
 from sagestream.extras import install_hint
 
+_BIDIRECTIONAL_LABEL = re.compile(r'^[^#\n]*sagemaker\.capabilities\.bidirectional-streaming"?="?true', re.MULTILINE)
+
 
 class RehearsalError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
@@ -46,6 +48,7 @@ class Launch:
     command: Sequence[str]
     environment: Mapping[str, str]
     replacements: Sequence[Replacement] = ()
+    bidirectional: bool = False
 
 
 def launch_container(
@@ -54,11 +57,17 @@ def launch_container(
     """Runs the Dockerfile's own ENTRYPOINT as SageMaker does, with `python` in place of the image's interpreter."""
     folder = resources.ROOT / "containers" / name
     dockerfile = folder / "Dockerfile"
-    entrypoints = re.findall(r"^ENTRYPOINT\s+(\[.*\])\s*$", dockerfile.read_text(encoding="utf-8"), re.MULTILINE)
+    recipe = dockerfile.read_text(encoding="utf-8")
+    entrypoints = re.findall(r"^ENTRYPOINT\s+(\[.*\])\s*$", recipe, re.MULTILINE)
     if not entrypoints:
         raise RehearsalError(f"{dockerfile} has no exec-form ENTRYPOINT, which SageMaker needs to pass it `serve`.")
     _, *arguments = json.loads(entrypoints[-1])
-    return Launch([str(python), *arguments, "serve"], {"PYTHONPATH": str(folder), **environment}, replacements)
+    return Launch(
+        command=[str(python), *arguments, "serve"],
+        environment={"PYTHONPATH": str(folder), **environment},
+        replacements=replacements,
+        bidirectional=bool(_BIDIRECTIONAL_LABEL.search(recipe)),
+    )
 
 
 def require_modules(modules: Iterable[str], *, extra: str) -> None:

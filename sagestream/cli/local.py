@@ -1,0 +1,70 @@
+"""`sagestream local`: runs an endpoint on this machine until it is told to stop."""
+
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sagestream.local.paths import default_ready_file
+
+if TYPE_CHECKING:
+    from sagestream.local.rehearsal import Rehearsal
+
+_THINGS_TO_TRY = {
+    "voice": ["transcribe FILE --realtime --endpoint", "playground --voice"],
+    "triton": ["similarity 今天天气很好 今天是个好天气 --endpoint", "playground --triton"],
+}
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(["voice", "triton"]), metavar="voice|triton")
+@click.option("--engine", type=click.Choice(["vllm", "transformers"]), help="For voice.  [default: transformers]")
+@click.option("--model", metavar="ID_OR_DIR", help="A Hugging Face id or a folder, in place of the small default.")
+@click.option(
+    "--ready-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where to write the endpoint's addresses once it is ready.  [default: ~/.cache/sagestream/KIND.json]",
+)
+@click.option("-c", "--context", "overrides", multiple=True, metavar="KEY=VALUE", help="A setting, as for `cdk synth`.")
+def command(
+    kind: str, engine: str | None, model: str | None, ready_file: Path | None, overrides: tuple[str, ...]
+) -> None:
+    """Rehearse an endpoint on this machine, with no AWS account.
+
+    Synthesizes the stack, stages a small model, starts the container's own entrypoint, and puts a stand-in for the
+    SageMaker runtime in front of it, on free loopback ports. Runs until Ctrl-C or SIGTERM.
+    """
+    from sagestream.config import SettingsError, parse_overrides
+    from sagestream.local.launch import Options, RehearsalError
+    from sagestream.local.rehearsal import rehearse
+    from sagestream.local.stopping import stop_on_signals
+
+    if os.name == "nt":
+        raise click.ClickException("The rehearsal needs Linux or macOS. On Windows, run it in WSL.")
+    if kind == "triton" and engine == "vllm":
+        raise click.UsageError("--engine vllm is for voice. Triton's models run on transformers and ONNX Runtime.")
+    stop_on_signals()
+    ready_file = (ready_file or default_ready_file(kind)).expanduser().absolute()
+    try:
+        with rehearse(kind, Options(engine, model), parse_overrides(overrides), ready_file) as rehearsal:
+            _describe(kind, rehearsal)
+            while True:
+                rehearsal.container.check_alive()
+                time.sleep(0.5)
+    except (RehearsalError, SettingsError) as error:
+        raise click.ClickException(str(error)) from None
+    except KeyboardInterrupt:
+        click.echo("Stopped.", err=True)
+
+
+def _describe(kind: str, rehearsal: "Rehearsal") -> None:
+    facts = {**rehearsal.stand_in.addresses(), "ready file": rehearsal.ready_file, "log": rehearsal.container.log_file}
+    click.secho("==> Ready. Ctrl-C stops it.", bold=True)
+    for name, value in facts.items():
+        click.echo(f"    {name:<14} {value}")
+    click.echo("Try, in another terminal:")
+    for example in _THINGS_TO_TRY[kind]:
+        click.echo(f"    sagestream {example} {shlex.quote(str(rehearsal.ready_file))}")

@@ -1,0 +1,41 @@
+"""Stages weights into the cache with the program that CodeBuild runs."""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from sagestream import resources
+from sagestream.local import progress
+from sagestream.local.launch import RehearsalError
+from sagestream.local.paths import cache_dir
+
+MANIFESTS = resources.ROOT / "model_artifacts"
+
+
+def stage(manifests: Mapping[str, Path], use: Mapping[str, str] | None = None) -> Path:
+    """Returns the folder to serve. Both mappings are by subfolder, "" for none; `use` swaps a manifest's model."""
+    command = [sys.executable, str(MANIFESTS / "stager"), "--to", str(cache_dir() / "models")]
+    command += ["--hook-python", sys.executable]
+    command += [f"--use={_in_folder(folder, model)}" for folder, model in (use or {}).items()]
+    command += [_in_folder(folder, manifest) for folder, manifest in manifests.items()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as stager:
+        assert stager.stdout and stager.stderr
+        cause = ""
+        try:
+            for line in stager.stderr:
+                if cause or line.startswith("ERROR: "):
+                    cause += line.removeprefix("ERROR: ")
+                elif line.strip():
+                    progress.console.print(f"    {line.rstrip()}", style="dim")
+            location = stager.stdout.read().strip()
+        except BaseException:
+            stager.kill()
+            raise
+    if stager.returncode:
+        raise RehearsalError(f"Staging failed: {cause.strip() or f'status {stager.returncode}'}")
+    return Path(location)
+
+
+def _in_folder(folder: str, value: str | Path) -> str:
+    return f"{folder}={value}" if folder else str(value)

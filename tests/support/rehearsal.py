@@ -1,0 +1,101 @@
+"""Running endpoints for tests. The fixtures reach every test through conftest.py."""
+
+import re
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIDI_PYTHON = ROOT / ".venvs/bidi/bin/python"
+SAMPLE = ROOT / "sagestream/samples/speech.flac"
+SAMPLE_TEXT = (
+    "The morning train leaves the station at seven. Please bring your ticket and a warm coat, "
+    "because the weather in the mountains can change very quickly."
+)
+
+
+class Running:
+    """A stand-in, its ready file and, in a full rehearsal, the container behind it."""
+
+    def __init__(self, stand_in, ready_file, container=None):
+        self._endpoint = stand_in.endpoint
+        self.ready_file = ready_file
+        self.endpoint_name = stand_in.endpoint.name
+        self.runtime_url, self.bidi_url, self.ca_file = stand_in.runtime_url, stand_in.bidi_url, stand_in.ca_file
+        self.throttle, self.drop_connections = stand_in.throttle, stand_in.drop_connections
+        self.container = container
+        self.log_file = container and container.log_file
+
+    @property
+    def container_url(self):
+        return self._endpoint.container_url
+
+    @container_url.setter
+    def container_url(self, url):
+        self._endpoint.container_url = url
+
+    def set_limits(self, **limits):
+        self._endpoint.limits = replace(self._endpoint.limits, **limits)
+
+
+def boto3_client(running):
+    import boto3
+    from botocore.config import Config
+
+    config = Config(retries={"total_max_attempts": 1}, read_timeout=120, proxies={})
+    return boto3.client("sagemaker-runtime", endpoint_url=running.runtime_url, config=config)
+
+
+def word_error_rate(reference, heard):
+    import jiwer
+
+    def plain(text):
+        return " ".join(re.findall(r"[\w']+", text.lower())).replace("7", "seven")
+
+    return jiwer.wer(plain(reference), plain(heard))
+
+
+@contextmanager
+def rehearsing(kind, folder, *, engine=None, model=None, context=None):
+    from sagestream.local.launch import Options
+    from sagestream.local.rehearsal import rehearse
+
+    with rehearse(kind, Options(engine, model), context or {}, folder / "ready.json") as up:
+        yield Running(up.stand_in, up.ready_file, up.container)
+
+
+@pytest.fixture(scope="session")
+def voice_rehearsal(tmp_path_factory):
+    with rehearsing("voice", tmp_path_factory.mktemp("voice")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def vllm_rehearsal(tmp_path_factory):
+    with rehearsing("voice", tmp_path_factory.mktemp("vllm"), engine="vllm") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def triton_rehearsal(tmp_path_factory):
+    with rehearsing("triton", tmp_path_factory.mktemp("triton")) as running:
+        yield running
+
+
+@pytest.fixture
+def stand_in(tmp_path_factory):
+    """Call it to put a stand-in in front of any container URL, with any of the limits shortened."""
+    from sagestream.local.rehearsal import announced
+    from sagestream.local.runtime import Limits, StandIn
+
+    def start(container_url, endpoint_name="voice-streaming-vllm", **limits):
+        folder = tmp_path_factory.mktemp("stand-in")
+        server = StandIn(container_url, endpoint_name=endpoint_name, ca_file=folder / "ca.pem", limits=Limits(**limits))
+        cleanup.enter_context(server)
+        cleanup.enter_context(announced(folder / "ready.json", server.addresses()))
+        return Running(server, folder / "ready.json")
+
+    with ExitStack() as cleanup:
+        yield start
