@@ -1,0 +1,174 @@
+"""Run a CodeBuild job during a deploy, and wait for it."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from aws_cdk import Aws, CfnResource, Stack
+from aws_cdk import aws_codebuild as codebuild
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_lambda as lambda_
+from aws_cdk import aws_logs as logs
+from aws_cdk import aws_s3_assets as s3_assets
+from constructs import Construct
+
+from sagestream.config import Settings
+from sagestream.constructs.grants import allow
+from sagestream.constructs.job_source import PROGRAMS
+from sagestream.constructs.log_group import DurableLogGroup
+
+# A custom resource has one hour. The rest of it is for queueing, and for reporting a timeout as one.
+BUILD_TIMEOUT_MINUTES = 55
+
+
+class JobHandler(Construct):
+    """The one Lambda in a stack that starts builds and waits for them. Each job brings its own permissions."""
+
+    @classmethod
+    def of(cls, scope: Construct, settings: Settings) -> "JobHandler":
+        stack = Stack.of(scope)
+        existing = stack.node.try_find_child("SagestreamJobs")
+        return cast(JobHandler, existing) if existing else cls(stack, "SagestreamJobs", settings=settings)
+
+    def __init__(self, scope: Construct, id: str, *, settings: Settings) -> None:
+        super().__init__(scope, id)
+        log = logs.CfnLogGroup(
+            self, "Log", retention_in_days=settings.log_retention_days, kms_key_id=settings.kms_key_arn
+        )
+        # With no logs:CreateLogGroup, its last words cannot bring the group back after a destroy.
+        writes_its_log = iam.PolicyStatement(
+            actions=["logs:CreateLogStream", "logs:PutLogEvents"], resources=[log.attr_arn]
+        )
+        self.role = iam.Role(
+            self,
+            "Role",
+            assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"),
+            inline_policies={"Log": iam.PolicyDocument(statements=[writes_its_log])},
+        )
+        self.function = lambda_.CfnFunction(
+            self,
+            "Function",
+            description="Runs sagestream's CodeBuild jobs during a deploy",
+            runtime="python3.14",
+            handler="index.handler",
+            code=lambda_.CfnFunction.CodeProperty(zip_file=(PROGRAMS / "job_handler.py").read_text(encoding="utf-8")),
+            role=self.role.role_arn,
+            memory_size=256,
+            timeout=900,
+            logging_config=lambda_.CfnFunction.LoggingConfigProperty(log_group=log.ref),
+        )
+
+
+class CodeBuildJob(Construct):
+    """Runs `python <command>` among `files`, once the pinned `requirements` are installed.
+
+    `result` describes what the job makes, and becomes the custom resource's properties. The job runs when they
+    change, unless that result exists. Grant `role` what the job needs, and `handler_policy` a look at the result.
+    """
+
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        *,
+        kind: str,
+        result: Mapping[str, Any],
+        files: Mapping[str, Path | str],
+        requirements: str,
+        command: str,
+        environment: Mapping[str, str],
+        secrets: Mapping[str, str],
+        needs_docker: bool = False,
+        settings: Settings,
+    ) -> None:
+        super().__init__(scope, id)
+        stack = Stack.of(self)
+        path_in_stack = scope.node.path.removeprefix(f"{stack.node.path}/")
+        log_name = f"/aws/codebuild/{stack.stack_name}/{re.sub('[^a-z0-9]+', '-', path_in_stack.lower())}"
+        log = DurableLogGroup(self, "Log", name=log_name, settings=settings)
+        log_streams = f"arn:{Aws.PARTITION}:logs:{Aws.REGION}:{Aws.ACCOUNT_ID}:log-group:{log_name}:*"
+        source = self._bundle(files)
+
+        self.role = iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("codebuild.amazonaws.com"))
+        each_build = "Each build writes a log stream of its own."
+        allow(self.role, ["logs:CreateLogStream", "logs:PutLogEvents"], log_streams, wildcard=each_build)
+        assets = f"arn:{Aws.PARTITION}:s3:::{source.s3_bucket_name}"
+        named_by_content = "The source is a CDK asset, whose name changes with its content."
+        allow(self.role, ["s3:GetObject", "s3:GetObjectVersion"], f"{assets}/*.zip", wildcard=named_by_content)
+        allow(self.role, ["s3:GetBucketAcl", "s3:GetBucketLocation"], assets)
+        self._grant_secrets(secrets, settings)
+
+        variables = {name: (value, "PLAINTEXT") for name, value in environment.items()}
+        variables |= {name: (secret, "SECRETS_MANAGER") for name, secret in secrets.items()}
+        self.project = codebuild.CfnProject(
+            self,
+            "Project",
+            service_role=self.role.role_arn,
+            source={
+                "type": "S3",
+                "location": f"{source.s3_bucket_name}/{source.s3_object_key}",
+                "buildSpec": json.dumps(_buildspec(requirements, command), indent=2),
+            },
+            artifacts={"type": "NO_ARTIFACTS"},
+            environment={
+                "type": "LINUX_CONTAINER",
+                "image": "aws/codebuild/standard:7.0",
+                # 128 GB of disk holds the largest model beside its converted copy; 16 GiB of memory converts it.
+                "computeType": "BUILD_GENERAL1_LARGE",
+                "privilegedMode": needs_docker,
+                "environmentVariables": [{"name": n, "value": v, "type": t} for n, (v, t) in variables.items()],
+            },
+            encryption_key=settings.kms_key_arn or "alias/aws/s3",
+            logs_config={"cloudWatchLogs": {"status": "ENABLED", "groupName": log_name}},
+            timeout_in_minutes=BUILD_TIMEOUT_MINUTES,
+        )
+        self.project.node.add_dependency(self.role, log)
+
+        self.handler = JobHandler.of(self, settings)
+        self.handler_policy = iam.Policy(self, "HandlerPolicy", roles=[self.handler.role])
+        builds = ["StartBuild", "BatchGetBuilds", "ListBuildsForProject", "StopBuild"]
+        allow(self.handler_policy, [f"codebuild:{action}" for action in builds], self.project.attr_arn)
+        allow(self.handler_policy, ["logs:GetLogEvents"], log_streams, wildcard=each_build)
+        allow(self.handler_policy, ["lambda:InvokeFunction"], self.handler.function.attr_arn)
+        self.resource = CfnResource(
+            self,
+            "Run",
+            type=f"Custom::Sagestream{kind}",
+            properties={"ServiceToken": self.handler.function.attr_arn, "ProjectName": self.project.ref, **result},
+        )
+        self.resource.node.add_dependency(self.handler_policy)
+
+    def _bundle(self, files: Mapping[str, Path | str]) -> s3_assets.Asset:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                target = Path(folder, name)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, Path):
+                    shutil.copy(content, target)
+                else:
+                    target.write_bytes(content.encode())
+            return s3_assets.Asset(self, "Source", path=folder)
+
+    def _grant_secrets(self, secrets: Mapping[str, str], settings: Settings) -> None:
+        for secret in secrets.values():
+            by_name = f"arn:{Aws.PARTITION}:secretsmanager:{Aws.REGION}:{Aws.ACCOUNT_ID}:secret:{secret}"
+            # A secret's full ARN ends in six random characters, which its name and a partial ARN lack.
+            arns = [secret, f"{secret}-??????"] if secret.startswith("arn:") else [f"{by_name}-??????"]
+            allow(self.role, ["secretsmanager:GetSecretValue"], *arns)
+        if secrets and settings.kms_key_arn:
+            allow(self.role, ["kms:Decrypt"], settings.kms_key_arn)
+
+
+def _buildspec(requirements: str, command: str) -> dict[str, Any]:
+    install = ["python -m venv .venv", f".venv/bin/pip install --quiet --disable-pip-version-check -r {requirements}"]
+    return {
+        "version": "0.2",
+        "phases": {
+            "install": {"runtime-versions": {"python": "3.12"}, "commands": install},
+            "build": {"commands": [f".venv/bin/python {command}"]},
+        },
+    }

@@ -1,0 +1,38 @@
+"""Exact IAM statements, each wildcard with the reason that cdk-nag asks for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aws_cdk import Acknowledgment, Stack, Validations
+from aws_cdk import aws_iam as iam
+from constructs import IConstruct
+
+
+def allow(holder: iam.IRole | iam.Policy, actions: Sequence[str], *resources: str, wildcard: str = "") -> None:
+    """`wildcard` says why the resources contain a `*`."""
+    statement = iam.PolicyStatement(actions=list(actions), resources=list(resources))
+    if isinstance(holder, iam.Policy):
+        holder.add_statements(statement)
+    else:
+        holder.add_to_principal_policy(statement)
+    for resource in resources:
+        if wildcard and "*" in resource:
+            finding = _as_cdk_nag_names(Stack.of(holder).resolve(resource))
+            acknowledge(holder, f"AwsSolutions-IAM5[Resource::{finding}]", wildcard)
+
+
+def acknowledge(scope: IConstruct, rule: str, reason: str) -> None:
+    Validations.of(scope).acknowledge(Acknowledgment(id=rule, reason=reason))
+
+
+def _as_cdk_nag_names(value: Any) -> str:
+    match value:
+        case {"Fn::Join": [separator, parts]}:
+            return str(separator).join(map(_as_cdk_nag_names, parts))
+        case {"Fn::Sub": text}:
+            return _as_cdk_nag_names(text)
+        case {"Fn::GetAtt": [resource, attribute]}:
+            return f"<{resource}.{attribute}>"
+        case {"Ref": name}:
+            return f"<{name}>"
+    return str(value).replace("${", "<").replace("}", ">")

@@ -1,0 +1,46 @@
+"""The files that a CodeBuild job receives, chosen so that only a real change alters their hash."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+_LITTER = (
+    *("__pycache__", "*.pyc", ".*_cache", ".hypothesis", ".venv", "*.egg-info", ".git"),
+    *(".DS_Store", "Thumbs.db", ".idea", ".vscode", "*.swp", "*~", "*.orig", "README.md"),
+)
+
+
+def files_in(folder: Path, under: str) -> dict[str, Path]:
+    found = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = filter(_is_source, folders)
+        for path in (Path(parent, name) for name in filter(_is_source, names)):
+            found[f"{under}/{path.relative_to(folder).as_posix()}"] = path
+    return found
+
+
+def _is_source(name: str) -> bool:
+    return not any(fnmatchcase(name, pattern) for pattern in _LITTER)
+
+
+def content_hash(files: Mapping[str, Path], *settings: str) -> str:
+    """Ignores line endings, so that Windows and Linux checkouts of one commit agree."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for name in sorted(files):
+        content = files[name].read_bytes()
+        digest.update(f"\0{name}\0".encode())
+        digest.update(hashlib.sha256(content if b"\0" in content else content.replace(b"\r\n", b"\n")).digest())
+    return digest.hexdigest()[:20]
+
+
+def default_base_image(context_dir: Path) -> str:
+    dockerfile = context_dir / "Dockerfile"
+    text = dockerfile.read_text(encoding="utf-8-sig") if dockerfile.is_file() else ""
+    if not (match := re.search(r"^ARG\s+BASE_IMAGE=[\"']?([^\s\"']+)", text, re.MULTILINE)):
+        raise ValueError(f"{dockerfile} must exist and name its base in a line `ARG BASE_IMAGE=<image>`.")
+    return match[1]

@@ -1,0 +1,141 @@
+"""Model weights, copied by CodeBuild from their hub to an S3 prefix made from their manifests."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from aws_cdk import Annotations, CfnResource, Duration, RemovalPolicy
+from aws_cdk import aws_iam as iam
+from aws_cdk import aws_s3 as s3
+from constructs import Construct
+
+from sagestream.artifacts import COMPLETION_RECORD, STAGER, Manifest, ManifestError, load_manifest, prefix_name
+from sagestream.config import Settings
+from sagestream.constructs.codebuild_job import CodeBuildJob
+from sagestream.constructs.grants import acknowledge, allow
+from sagestream.constructs.job_source import content_hash, files_in
+
+
+class StagedWeights(Construct):
+    """`manifests` maps a folder of the prefix to its manifest; a single model may use "", the prefix itself.
+
+    `s3_uri` carries no dependency on the job: make whatever uses it depend on this construct.
+    """
+
+    def __init__(
+        self,
+        scope: Construct,
+        id: str,
+        *,
+        manifests: Mapping[str, Path],
+        hub_token_secret: str | None = None,
+        settings: Settings,
+    ) -> None:
+        super().__init__(scope, id)
+        self.manifests = {folder: _load_deployable(path) for folder, path in sorted(manifests.items())}
+        for manifest in self.manifests.values():
+            if manifest.notice:
+                Annotations.of(self).add_info(manifest.notice)
+        self._key_arn = settings.kms_key_arn
+        # Objects stay under the key that they were written with, so another key needs another copy.
+        root = f"models-{content_hash({}, self._key_arn)[:8]}" if self._key_arn else "models"
+        self.prefix = f"{root}/{prefix_name(self.manifests)}/"
+        removal = RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE if settings.keep_data else RemovalPolicy.DESTROY
+        self.bucket = self._bucket(removal)
+        self.s3_uri = f"s3://{self.bucket.bucket_name}/{self.prefix}"
+
+        files: dict[str, Path | str] = dict(files_in(STAGER, "stager"))
+        for folder, manifest in self.manifests.items():
+            files |= _bundled(manifest, f"manifests/{folder or 'model'}")
+        arguments = " ".join(f"{folder}=manifests/{folder or 'model'}/manifest.toml" for folder in self.manifests)
+        models = [f"{folder}={m.repo}@{m.requested_revision}".lstrip("=") for folder, m in self.manifests.items()]
+        self.job = CodeBuildJob(
+            self,
+            "Job",
+            kind="Weights",
+            result={
+                "BucketName": self.bucket.bucket_name,
+                "Prefix": self.prefix,
+                "Record": COMPLETION_RECORD,
+                "Models": models,
+            },
+            files=files,
+            requirements="stager/requirements.txt",
+            command=f'stager --to "$DESTINATION" {arguments}',
+            environment={"DESTINATION": f"s3://{self.bucket.bucket_name}/{root}"},
+            secrets={"HUB_TOKEN": hub_token_secret} if hub_token_secret else {},
+            settings=settings,
+        )
+        self._grant(self.job.role, "s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload")
+        if self._key_arn:
+            allow(self.job.role, ["kms:Decrypt", "kms:GenerateDataKey"], self._key_arn)
+        self._grant(self.job.handler_policy, "s3:GetObject", "s3:DeleteObject")
+        self._empty_before_deleting(removal)
+
+    def grant_read(self, role: iam.IRole) -> None:
+        self._grant(role, "s3:GetObject")
+        if self._key_arn:
+            allow(role, ["kms:Decrypt"], self._key_arn)
+
+    def _grant(self, holder: iam.IRole | iam.Policy, *object_actions: str) -> None:
+        allow(holder, ["s3:ListBucket"], self.bucket.bucket_arn)
+        reason = "The bucket holds only weights, and the old prefix stays in use until an update has finished."
+        allow(holder, object_actions, f"{self.bucket.bucket_arn}/*", wildcard=reason)
+
+    def _bucket(self, removal: RemovalPolicy) -> s3.Bucket:
+        bucket = s3.Bucket(
+            self,
+            "Bucket",
+            block_public_access=s3.BlockPublicAccess.BLOCK_ALL,
+            encryption=s3.BucketEncryption.S3_MANAGED,
+            enforce_ssl=True,
+            # No object expires: an endpoint reads its weights again to scale out, to be patched and to roll back.
+            lifecycle_rules=[s3.LifecycleRule(abort_incomplete_multipart_upload_after=Duration.days(1))],
+            removal_policy=removal,
+        )
+        if self._key_arn:
+            default = {"SSEAlgorithm": "aws:kms", "KMSMasterKeyID": self._key_arn}
+            cast(CfnResource, bucket.node.default_child).add_property_override(
+                "BucketEncryption.ServerSideEncryptionConfiguration",
+                [{"BucketKeyEnabled": True, "ServerSideEncryptionByDefault": default}],
+            )
+        acknowledge(bucket, "AwsSolutions-S1", "It holds copies of published weights, and none of the callers' data.")
+        return bucket
+
+    def _empty_before_deleting(self, removal: RemovalPolicy) -> None:
+        """Sharing the bucket's removal policy, this is deleted exactly when the bucket is."""
+        emptier = CfnResource(
+            self,
+            "Emptier",
+            type="Custom::SagestreamEmptyBucket",
+            properties={"ServiceToken": self.job.handler.function.attr_arn, "BucketName": self.bucket.bucket_name},
+        )
+        emptier.apply_removal_policy(removal)
+        emptier.node.add_dependency(self.job.handler_policy)
+        self.job.resource.node.add_dependency(emptier)
+
+
+def _load_deployable(path: Path) -> Manifest:
+    manifest = load_manifest(path)
+    if manifest.source == "local":
+        raise ManifestError(
+            f"The manifest {path} names a folder, which CodeBuild cannot read. Stage it yourself with "
+            f"`python {STAGER} --to s3://BUCKET {path}`, and set weights.s3_uri to what that prints."
+        )
+    return manifest
+
+
+def _bundled(manifest: Manifest, folder: str) -> dict[str, Path | str]:
+    """The manifest written afresh beside its conversion, so that comments and local paths never reach the asset."""
+    files: dict[str, Path | str] = {}
+    text = _toml(manifest.model_dump(exclude={"convert", "notice", "weights_gib"}))
+    if hook := manifest.convert:
+        paths = {key: path for key, path in (("script", hook.script), ("requirements", hook.requirements)) if path}
+        files = {f"{folder}/{path.name}": path for path in paths.values()}
+        text += "[convert]\n" + _toml({key: path.name for key, path in paths.items()} | {"args": hook.args})
+    return files | {f"{folder}/manifest.toml": text}
+
+
+def _toml(table: Mapping[str, Any]) -> str:
+    return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items() if value)
