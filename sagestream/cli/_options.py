@@ -1,0 +1,105 @@
+"""What the commands that call an endpoint share."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from sagestream.client.endpoint import DEFAULT_NAMES
+from sagestream.client.errors import SagestreamError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+INTERRUPTED = 130  # What a shell reports after Ctrl-C
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def aws_options(command: F) -> F:
+    command = click.option("--profile", metavar="NAME", help="AWS profile.")(command)
+    return click.option("--region", metavar="NAME", help="AWS region.")(command)
+
+
+def endpoint_options(kind: str) -> Callable[[F], F]:
+    """Adds the options that `connection` takes."""
+
+    def decorate(command: F) -> F:
+        command = click.option("--local", is_flag=True, help=f"Call the running `sagestream local {kind}`.")(
+            aws_options(command)
+        )
+        return click.option(
+            "-e",
+            "--endpoint",
+            "--ready-file",
+            metavar="NAME|PATH",
+            help=f"An endpoint's name, or a rehearsal's ready file.  [default: $SAGESTREAM_{kind.upper()}_ENDPOINT, "
+            f"else {DEFAULT_NAMES[kind]}]",
+        )(command)
+
+    return decorate
+
+
+def connection(kind: str, endpoint: str | None, local: bool, region: str | None, profile: str | None) -> dict[str, Any]:
+    """A client's arguments."""
+    if local and endpoint:
+        raise click.UsageError("Give --local or --endpoint, not both.")
+    if local:
+        from sagestream.local.paths import default_ready_file
+
+        return {"endpoint": default_ready_file(kind)}
+    return {"endpoint": endpoint, "region": region, "profile": profile}
+
+
+@contextlib.contextmanager
+def friendly_errors() -> Iterator[None]:
+    try:
+        yield
+    except SagestreamError as error:
+        raise click.ClickException(printable(str(error))) from error
+
+
+def printable(text: str) -> str:
+    """A model's text must not be able to steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
+def note(message: str) -> None:
+    click.echo(printable(message), err=True)
+
+
+def check_output(path: Path, *inputs: Path | None) -> None:
+    """Before the work, so that an hour of it is not lost to a mistyped folder."""
+    if not path.parent.is_dir():
+        raise click.UsageError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise click.UsageError(f"Cannot write {path}: permission denied.")
+    if path.exists() and any(source and source.exists() and path.samefile(source) for source in inputs):
+        raise click.UsageError(f"{path} is the input. Choose another name for the output.")
+
+
+def save(path: Path, text: str, encoding: str = "utf-8") -> None:
+    """If the file cannot be written after all, the result goes to standard output rather than being lost."""
+    try:
+        path.write_bytes(text.encode(encoding))
+    except OSError as error:
+        click.echo(text, nl=False)
+        raise click.ClickException(f"Cannot write {path}: {error.strerror}. The result is printed above.") from None
+
+
+def progress_bar() -> "Progress":
+    """On standard error, and only on a terminal."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)

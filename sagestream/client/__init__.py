@@ -1,0 +1,45 @@
+"""Clients for the endpoints, deployed or rehearsed. The names below are public; the modules are not."""
+
+from sagestream.client.endpoint import Endpoint
+from sagestream.client.errors import AccessError, BadRequest, Busy, SagestreamError, Unavailable
+from sagestream.client.microphone import Microphone
+from sagestream.client.results import (
+    Answer,
+    Delta,
+    Done,
+    Partial,
+    Reconnecting,
+    Segment,
+    Similarity,
+    SpeechEvent,
+    StageText,
+    Transcript,
+)
+from sagestream.client.retry import RetryPolicy
+from sagestream.client.triton import AsyncTritonClient, TritonClient
+from sagestream.client.voice import AsyncVoiceClient, VoiceClient
+
+__all__ = [
+    "AccessError",
+    "Answer",
+    "AsyncTritonClient",
+    "AsyncVoiceClient",
+    "BadRequest",
+    "Busy",
+    "Delta",
+    "Done",
+    "Endpoint",
+    "Microphone",
+    "Partial",
+    "Reconnecting",
+    "RetryPolicy",
+    "SagestreamError",
+    "Segment",
+    "Similarity",
+    "SpeechEvent",
+    "StageText",
+    "Transcript",
+    "TritonClient",
+    "Unavailable",
+    "VoiceClient",
+]

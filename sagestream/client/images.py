@@ -1,0 +1,67 @@
+"""Makes a picture small enough to send."""
+
+import contextlib
+import io
+import os
+import warnings
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+
+from sagestream.client.errors import BadRequest
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageLike: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | Image"
+
+MAX_SIDE_PIXELS = 2240  # The server scales to this, and the model sees half of it.
+MAX_IMAGE_BYTES = 4_000_000  # As base64, this leaves room for the question in SageMaker's 6 MiB.
+_SERVER_FORMATS = {"JPEG", "PNG", "WEBP", "GIF"}
+
+
+def prepare(image: ImageLike) -> bytes:
+    """A file that is small enough goes as it is, so it loses nothing."""
+    from PIL import Image
+
+    name = os.fspath(image) if isinstance(image, str | os.PathLike) else "The picture"
+    try:
+        if isinstance(image, Image.Image):
+            return _shrink(image)
+        with contextlib.ExitStack() as stack:
+            if isinstance(image, str | os.PathLike):
+                file: BinaryIO = stack.enter_context(open(image, "rb"))
+            else:
+                file = io.BytesIO(image if isinstance(image, bytes | bytearray) else image.read())
+            start = file.read(MAX_IMAGE_BYTES + 1)
+            # Pillow warns at 89 megapixels, which phones exceed. Its error at twice that stays.
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                picture = Image.open(file if file.seekable() else io.BytesIO(start + file.read()))
+            fits = len(start) <= MAX_IMAGE_BYTES and max(picture.size) <= MAX_SIDE_PIXELS
+            if fits and picture.format in _SERVER_FORMATS:
+                return start
+            picture.draft(None, (MAX_SIDE_PIXELS, MAX_SIDE_PIXELS))
+            return _shrink(picture)
+    except Image.UnidentifiedImageError:
+        raise BadRequest(
+            f"{name} is not a picture that can be read. Use JPEG, PNG, WebP or GIF.", "bad_image"
+        ) from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise BadRequest(f"{name} cannot be read: {reason}.", "bad_image") from None
+
+
+def _shrink(original: "Image") -> bytes:
+    from PIL import Image, ImageOps
+
+    picture = ImageOps.exif_transpose(original)
+    if picture.mode.startswith("I;16"):
+        picture = picture.convert("I").point(lambda value: value / 256)
+    picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    picture.thumbnail((MAX_SIDE_PIXELS, MAX_SIDE_PIXELS), Image.Resampling.LANCZOS)
+    if picture.mode == "RGBA":
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    for quality in (90, 70, 40):
+        file = io.BytesIO()
+        picture.save(file, "JPEG", quality=quality)
+        if file.tell() <= MAX_IMAGE_BYTES:
+            break
+    return file.getvalue()

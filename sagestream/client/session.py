@@ -1,0 +1,92 @@
+"""The live transport that needs only boto3: audio chunks in a SageMaker stateful session."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import Future
+
+from sagestream.client import threads
+from sagestream.client.errors import SagestreamError
+from sagestream.client.replay import ReplayBuffer
+from sagestream.client.retry import Backoff
+from sagestream.client.runtime import Json, Runtime, unexpected_reply
+
+# A call takes all the audio that is waiting, so a slow link or a busy server means fewer and larger calls.
+_MAX_CHUNK_SECONDS = 10
+_MIN_SECONDS_BETWEEN_LIVE_CALLS = 0.1
+_RESENDS = 2
+_CLOSE_SECONDS = 2
+
+
+async def connect(runtime: Runtime, settings: Json, audio: ReplayBuffer) -> AsyncGenerator[Json, None]:
+    opening = threads.start(lambda: runtime.invoke({"requestType": "NEW_SESSION", **settings}, "NEW_SESSION"))
+    try:
+        reply, session_id = await asyncio.wrap_future(opening)
+        if not session_id:
+            raise unexpected_reply(runtime.endpoint.name, reply)
+        yield {"type": "session.created"}
+        loop, partial = asyncio.get_running_loop(), ""
+        for sequence in itertools.count():
+            chunk = await audio.read(_MAX_CHUNK_SECONDS)
+            final, began = audio.drained, loop.time()
+            request = {"audio_chunk": base64.b64encode(chunk).decode(), "is_final": final, "sequence": sequence}
+            reply = await _send(runtime, request, session_id)
+            for event in _events(reply, partial):
+                yield event
+            if final:
+                yield {"type": "transcription.done"}
+                return
+            partial = reply.get("partial") or ""
+            if len(chunk) < audio.format.bytes_in(_MAX_CHUNK_SECONDS):
+                await asyncio.sleep(began + _MIN_SECONDS_BETWEEN_LIVE_CALLS - loop.time())
+    finally:
+        closing = threads.start(lambda: _close(runtime, opening))
+        await asyncio.wait([asyncio.wrap_future(closing)], timeout=_CLOSE_SECONDS)
+
+
+async def _send(runtime: Runtime, request: Json, session_id: str) -> Json:
+    """A repeated sequence number repeats its reply, so a lost call costs neither a replay nor the session's place."""
+    backoff = Backoff(runtime.retry)
+    while True:
+        try:
+            return (await threads.in_thread(lambda: runtime.invoke(request, session_id)))[0]
+        except SagestreamError as error:
+            session_may_live = error.code in ("throttled", "disconnected") and backoff.attempt < _RESENDS
+            if not session_may_live or (delay := backoff.delay(error, worked_before=True)) is None:
+                raise
+        await asyncio.sleep(delay)
+
+
+def _events(reply: Json, last_partial: str) -> Iterator[Json]:
+    """The reply as the events that a WebSocket would have carried: each segment follows its own words."""
+    text = reply.get("text") or ""
+    segments = reply.get("segments") or []
+    for index, segment in enumerate(segments):
+        if cut := _end_of(segment["text"].strip(), text, whole=index > 0):
+            yield {"type": "transcription.delta", "delta": text[:cut]}
+            text = text[cut:]
+        yield {**segment, "type": "transcription.segment", "checkpoint": None}
+    if text:
+        yield {"type": "transcription.delta", "delta": text}
+    yield {"type": "session.checkpoint", "checkpoint": reply.get("checkpoint")}
+    partial = reply.get("partial") or ""
+    if partial != last_partial or (partial and reply.get("text")):
+        yield {"type": "transcription.partial", "text": partial}
+
+
+def _end_of(segment: str, text: str, *, whole: bool) -> int:
+    """Where a segment ends in `text`. Earlier replies may have carried the start of a reply's first segment."""
+    words = text.lstrip()
+    for length in [len(segment)] if whole else range(len(segment), 0, -1):
+        if length and words.startswith(segment[-length:]):
+            return len(text) - len(words) + length
+    return 0
+
+
+def _close(runtime: Runtime, opening: Future[tuple[Json, str | None]]) -> None:
+    """Frees the place at once. If this fails, the server expires the session."""
+    with contextlib.suppress(SagestreamError):
+        if session_id := opening.result()[1]:
+            runtime.invoke({"requestType": "CLOSE"}, session_id)
