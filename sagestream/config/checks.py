@@ -3,10 +3,10 @@
 import re
 import zoneinfo
 from collections.abc import Iterator
-from pathlib import Path
 
 from sagestream.config import cuda, fields
 from sagestream.config.hardware_checks import check_hardware
+from sagestream.config.manifests import check_manifests
 from sagestream.config.problems import Problem, SettingsError, closest
 from sagestream.config.settings import EndpointSettings, Settings
 
@@ -41,14 +41,15 @@ RETENTION_DAYS = (
 
 def check_settings(settings: Settings) -> None:
     """Raises SettingsError for settings that were built in code; `load_settings` has done this already."""
-    if problems := list(find_problems(settings, Path.cwd())):
+    if problems := list(find_problems(settings)):
         raise SettingsError(problems)
 
 
-def find_problems(settings: Settings, root: Path) -> Iterator[Problem]:
+def find_problems(settings: Settings) -> Iterator[Problem]:
     yield from _account_wide(settings)
     yield from _tags(settings.tags)
     yield from _regions(settings)
+    yield from check_manifests(settings)
     yield from check_hardware(settings)
     for section, endpoint in (("voice", settings.voice), ("triton", settings.triton)):
         yield from _name(settings, section, endpoint)

@@ -123,6 +123,6 @@ S3Prefix: Any = Annotated[
 ScheduleExpression: Any = shaped(
     r"cron\(\S+ \S+ (?:\? \S+ [^\s?]+|[^\s?]+ \S+ \?)(?: \S+)?\)|at\(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\)",
     "a schedule that Application Auto Scaling accepts",
-    'Write cron(MINUTE HOUR DAY MONTH WEEKDAY YEAR) with ? as the day or the weekday, such as "cron(0 8 ? * MON-FRI *)",'
-    " or at(YYYY-MM-DDThh:mm:ss).",
+    "Write cron(MINUTE HOUR DAY MONTH WEEKDAY YEAR) with ? as the day or the weekday,"
+    ' such as "cron(0 8 ? * MON-FRI *)", or at(YYYY-MM-DDThh:mm:ss).',
 )

@@ -4,13 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 
 from sagestream.config.instances import InstanceType, has_nvidia_gpu
+from sagestream.config.manifests import weights_gib
 from sagestream.config.problems import Problem, closest
-from sagestream.config.settings import EndpointSettings, Settings
+from sagestream.config.settings import EndpointSettings, Settings, SimilaritySettings, VlmSettings
 
-# Estimates: large-v3's 3.1 GB of weights, the encoder's activations and a cache for a few decodes.
-WHISPER_GPU_MEMORY_MIB = 8000
 WHISPER_ATTENTION_HEADS = 20
-VLM_HOST_MEMORY_GIB = 32
+
+# Estimates of the GPU memory that a model takes beyond its weights: a CUDA context, then activations and caches.
+WHISPER_OVERHEAD_MIB = 5000
+SIMILARITY_OVERHEAD_MIB, SIMILARITY_MIB_PER_PAIR = 600, 50
+VLM_OVERHEAD_MIB, VLM_MIB_PER_QUESTION = 1100, 2000
 
 Shortfall = Callable[[Settings, InstanceType], str | None]
 
@@ -74,23 +77,32 @@ def _cheapest_fix(settings: Settings, lacks: Shortfall) -> str:
 
 
 def _voice_shortfall(settings: Settings, instance: InstanceType) -> str | None:
-    if instance.gpu_memory_mib < WHISPER_GPU_MEMORY_MIB:
-        return _too_little(instance, WHISPER_GPU_MEMORY_MIB)
+    needed = round(weights_gib(settings.voice) * 1024) + WHISPER_OVERHEAD_MIB
+    if instance.gpu_memory_mib < needed:
+        return _too_little(instance, needed)
     if not instance.bfloat16:
         return "Its GPU is older than Ampere, and the speech server is set up for Ampere or newer."
     return None
 
 
 def _triton_shortfall(settings: Settings, instance: InstanceType) -> str | None:
-    vlm = settings.triton.vlm
-    needed = vlm.gpu_memory_needed_mib + settings.triton.similarity.gpu_memory_needed_mib
+    similarity, vlm = settings.triton.similarity, settings.triton.vlm
+    needed = _needed_mib(similarity, SIMILARITY_OVERHEAD_MIB, SIMILARITY_MIB_PER_PAIR)
+    needed += _needed_mib(vlm, VLM_OVERHEAD_MIB, VLM_MIB_PER_QUESTION)
     if instance.gpu_memory_mib < needed:
         return _too_little(instance, needed)
     if vlm.enabled and not instance.bfloat16:
         return "Its GPU is older than Ampere, and the VLM computes in bfloat16."
-    if vlm.enabled and not vlm.gpu_memory_mib and (instance.memory_gib or VLM_HOST_MEMORY_GIB) < VLM_HOST_MEMORY_GIB:
-        return f"It has {instance.memory_gib} GiB of host memory, and loading the VLM takes {VLM_HOST_MEMORY_GIB}."
+    if vlm.enabled and instance.memory_gib and instance.memory_gib < weights_gib(vlm):
+        return f"It has {instance.memory_gib} GiB of host memory, too little to load {weights_gib(vlm)} GiB of weights."
     return None
+
+
+def _needed_mib(model: SimilaritySettings | VlmSettings, overhead_mib: int, mib_per_request: int) -> int:
+    if not model.enabled:
+        return 0
+    estimate = round(weights_gib(model) * 1024) + overhead_mib + mib_per_request * model.max_batch_size
+    return (model.gpu_memory_mib or estimate) * model.instances_per_gpu
 
 
 def _too_little(instance: InstanceType, needed_mib: int) -> str:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -41,10 +42,12 @@ def load_settings(context: Mapping[str, Any] | None = None, root: Path | None = 
     overrides = {key: value for key, value in (context or {}).items() if _is_setting(key)}
     values: dict[str, Any] = {}
     problems: list[Problem] = []
-    for key, find in (("env", _environment_file), ("config", _config_file)):
+    for key in ("env", "config"):
         if key in overrides:
+            name = str(overrides.pop(key)).strip()
             try:
-                _merge(values, _read_file(key, find(str(overrides.pop(key)).strip(), root)))
+                path = _environment_file(name, root) if key == "env" else Path(os.path.expanduser(name))
+                _merge(values, _read_file(key, path))
             except _Unreadable as unreadable:
                 problems.append(unreadable.problem)
     files_were_read = not problems
@@ -55,7 +58,7 @@ def load_settings(context: Mapping[str, Any] | None = None, root: Path | None = 
     settings, unreadable_values = _validate(values)
     problems += unreadable_values
     if files_were_read:
-        problems += [found for found in find_problems(settings, root) if not _rests_on(found, unreadable_values)]
+        problems += [found for found in find_problems(settings) if not _rests_on(found, unreadable_values)]
     if problems:
         raise SettingsError(problems)
     return settings
@@ -82,10 +85,6 @@ def _environment_file(name: str, root: Path) -> Path:
     raise _Unreadable("env", name, "There is no such environment.", f"{fix}Choose one of {', '.join(files)}.")
 
 
-def _config_file(path: str, root: Path) -> Path:
-    return root / Path(path).expanduser()
-
-
 def _read_file(key: str, path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -102,7 +101,7 @@ def _read_file(key: str, path: Path) -> dict[str, Any]:
     for setting, value in flatten(values).items():
         if "\ufffd" in f"{setting}{value}":
             raise _Unreadable(setting, value, f"{path.name} is in an unknown encoding.", "Save it as UTF-8.")
-    if path.parent.name == "environments" and values.setdefault("name", path.stem) != path.stem:
+    if path.absolute().parent.name == "environments" and values.setdefault("name", path.stem) != path.stem:
         cause = f"{path.name} would deploy over the stacks of another environment."
         raise _Unreadable("name", values["name"], cause, "Remove it: an environment is named by its file.")
     return values

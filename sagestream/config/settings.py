@@ -4,12 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from sagestream.config import cuda, fields
+from sagestream.config import fields
+from sagestream.config.cuda import DEFAULT_CUDA, Version, ami_for, cuda_of_image, parse_version
 from sagestream.config.fields import CommaSeparated, Section
 from sagestream.config.instances import INSTANCE_TYPES, InstanceType
-
-TARGET_UTILIZATION = 0.75
-"""Scale out at this share of an instance's capacity, so that the rest carries callers while a new one starts."""
 
 
 def _read_autoscaling(value: Any) -> Any:
@@ -30,10 +28,10 @@ class ImageSettings(Section):
     )
 
     @property
-    def cuda_version(self) -> cuda.Version:
+    def cuda_version(self) -> Version:
         if self.cuda:
-            return cuda.parse_version(self.cuda)
-        return cuda.cuda_of_image(self.uri or self.base or "") or cuda.DEFAULT_CUDA
+            return parse_version(self.cuda)
+        return cuda_of_image(self.uri or self.base or "") or DEFAULT_CUDA
 
 
 class WeightsSettings(Section):
@@ -100,7 +98,7 @@ class EndpointSettings(Section):
 
     @property
     def ami(self) -> str | None:
-        return self.inference_ami_version or cuda.ami_for(self.image.cuda_version)
+        return self.inference_ami_version or ami_for(self.image.cuda_version)
 
 
 class VoiceSettings(EndpointSettings):
@@ -125,14 +123,8 @@ class SimilaritySettings(Section):
     instances_per_gpu: int = Field(1, ge=1, le=8, description="Copies of the model on each GPU.")
     max_queue: int = Field(64, ge=0, le=4096, description="Requests that may wait; the next gets a 429.")
     gpu_memory_mib: int | None = Field(
-        None, ge=1, description="GPU memory that one copy needs. Unset, an estimate for the default model."
+        None, ge=1, description="GPU memory that one copy needs. Unset, estimated from the manifest and the batch size."
     )
-
-    @property
-    def gpu_memory_needed_mib(self) -> int:
-        # An estimate: 1.3 GB of weights and a CUDA context, then activations for 512 tokens a pair.
-        one_copy = self.gpu_memory_mib or 1900 + 50 * self.max_batch_size
-        return one_copy * self.instances_per_gpu if self.enabled else 0
 
 
 class VlmSettings(Section):
@@ -148,14 +140,8 @@ class VlmSettings(Section):
     deadline_seconds: int = Field(55, ge=1, le=58, description="Ends a plain answer before SageMaker's 60 s.")
     stream_deadline_seconds: int = Field(465, ge=1, le=475, description="Ends a streamed one before its 8 minutes.")
     gpu_memory_mib: int | None = Field(
-        None, ge=1, description="GPU memory that one copy needs. Unset, an estimate for the default model."
+        None, ge=1, description="GPU memory that one copy needs. Unset, estimated from the manifest and the batch size."
     )
-
-    @property
-    def gpu_memory_needed_mib(self) -> int:
-        # An estimate: 19.9 GiB of weights and a CUDA context, then image states and a cache for each question.
-        one_copy = self.gpu_memory_mib or 21500 + 2000 * self.max_batch_size
-        return one_copy * self.instances_per_gpu if self.enabled else 0
 
 
 class TritonSettings(EndpointSettings):

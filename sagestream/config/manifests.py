@@ -1,0 +1,59 @@
+"""Finds the manifests that the settings name."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from sagestream.artifacts import ManifestError, load_manifest
+from sagestream.config.problems import Problem, closest
+from sagestream.config.settings import Settings, SimilaritySettings, VlmSettings, VoiceSettings
+from sagestream.resources import ROOT
+
+ModelSettings = VoiceSettings | SimilaritySettings | VlmSettings
+
+_DEFAULT_MODELS_GIB: dict[type, float] = {VoiceSettings: 2.9, SimilaritySettings: 1.3, VlmSettings: 19.9}
+
+
+def _named_manifests() -> dict[str, Path]:
+    """The bundled ones, then those in the app's own model_artifacts/, which win."""
+    return {path.stem: path for root in (ROOT, Path.cwd()) for path in sorted(root.glob("model_artifacts/*.toml"))}
+
+
+def find_manifest(name_or_path: str) -> Path:
+    path = Path(os.path.expanduser(name_or_path.replace("\\", "/")))
+    return _named_manifests().get(name_or_path, path).absolute()
+
+
+def weights_gib(model: ModelSettings) -> float:
+    """The size that the model's manifest states, or else that of the default model."""
+    try:
+        stated = load_manifest(find_manifest(model.manifest)).weights_gib
+    except ManifestError:
+        stated = None
+    return stated or _DEFAULT_MODELS_GIB[type(model)]
+
+
+def check_manifests(settings: Settings) -> Iterator[Problem]:
+    voice, triton = settings.voice, settings.triton
+    yield from _check("voice.manifest", voice.manifest, staged=not voice.weights.s3_uri)
+    for name, model in (("similarity", triton.similarity), ("vlm", triton.vlm)):
+        if model.enabled:
+            yield from _check(f"triton.{name}.manifest", model.manifest, staged=not triton.weights.s3_uri)
+
+
+def _check(key: str, value: str, staged: bool) -> Iterator[Problem]:
+    path = find_manifest(value)
+    if not os.path.isfile(path):
+        names = _named_manifests()
+        guess = f"Did you mean {name}? " if (name := closest(value, names)) else ""
+        fix = f"{guess}Write the path of a manifest, or one of {', '.join(names)}."
+        yield Problem(key, value, "There is no such manifest.", fix)
+        return
+    try:
+        manifest = load_manifest(path)
+    except ManifestError as error:
+        yield Problem(key, value, str(error), "Correct the manifest; docs/artifacts.md lists its keys.")
+        return
+    if staged and manifest.source == "local":
+        fix = "Upload the folder to S3 and set weights.s3_uri, or name a model on a hub."
+        yield Problem(key, value, "Its source is a folder on this machine, which CodeBuild cannot reach.", fix)

@@ -1,0 +1,71 @@
+"""The image and the weights of an endpoint: made here, or brought by the team."""
+
+import re
+
+from aws_cdk import Annotations, Aws
+from aws_cdk import aws_iam as iam
+from constructs import Construct
+
+from sagestream.artifacts import load_manifest
+from sagestream.config import Settings
+from sagestream.config.fields import ECR_IMAGE
+from sagestream.config.manifests import find_manifest
+from sagestream.constructs.grants import allow
+from sagestream.constructs.image_build import ImageBuild
+from sagestream.constructs.staged_weights import StagedWeights
+from sagestream.constructs.workload import Workload
+from sagestream.resources import ROOT
+
+
+class ExistingImage(Construct):
+    def __init__(self, scope: Construct, id: str, *, image_uri: str) -> None:
+        super().__init__(scope, id)
+        self.image_uri = image_uri
+
+    def grant_pull(self, role: iam.Role) -> None:
+        account, region, name = re.findall(ECR_IMAGE, self.image_uri)[0]
+        actions = ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
+        repository = f"arn:{Aws.PARTITION}:ecr:{region}:{account}:repository/{name}"
+        allow(role, actions, repository)
+        allow(role, ["ecr:GetAuthorizationToken"], "*", wildcard="ecr:GetAuthorizationToken takes no resource.")
+
+
+class ExistingWeights(Construct):
+    def __init__(self, scope: Construct, id: str, *, s3_uri: str, kms_key_arn: str | None) -> None:
+        super().__init__(scope, id)
+        self.s3_uri = s3_uri
+        self._kms_key_arn = kms_key_arn
+
+    def grant_read(self, role: iam.Role) -> None:
+        bucket, _, prefix = self.s3_uri.removeprefix("s3://").partition("/")
+        arn = f"arn:{Aws.PARTITION}:s3:::{bucket}"
+        allow(role, ["s3:ListBucket"], arn)
+        allow(role, ["s3:GetObject"], f"{arn}/{prefix}*", wildcard="The weights are all the files under a prefix.")
+        if self._kms_key_arn:
+            allow(role, ["kms:Decrypt"], self._kms_key_arn)
+
+
+def make_image(scope: Construct, settings: Settings, workload: Workload) -> ImageBuild | ExistingImage:
+    image = workload.settings.image
+    if image.uri:
+        return ExistingImage(scope, "Image", image_uri=image.uri)
+    return ImageBuild(
+        scope,
+        "Image",
+        context_dir=ROOT / "containers" / workload.name,
+        base_image=image.base,
+        registry_secret=image.registry_secret,
+        settings=settings,
+    )
+
+
+def make_weights(scope: Construct, settings: Settings, workload: Workload) -> StagedWeights | ExistingWeights:
+    weights = workload.settings.weights
+    manifests = {folder: find_manifest(model.manifest) for folder, model in workload.models.items()}
+    if not weights.s3_uri:
+        secret = weights.hub_token_secret
+        return StagedWeights(scope, "Weights", manifests=manifests, hub_token_secret=secret, settings=settings)
+    existing = ExistingWeights(scope, "Weights", s3_uri=weights.s3_uri, kms_key_arn=settings.kms_key_arn)
+    for notice in filter(None, (load_manifest(path).notice for path in manifests.values())):
+        Annotations.of(existing).add_info(notice)
+    return existing

@@ -1,0 +1,109 @@
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from aws_cdk import Aws
+from aws_cdk import aws_cloudwatch as cloudwatch
+from constructs import Construct
+
+from sagestream.config import Settings
+from sagestream.constructs.workload import Level, Workload
+from sagestream.template.metrics import CONCURRENT_REQUESTS, CONTAINER, INSTANCES, INVOCATIONS, UNITS, Metric
+
+ERRORS_A_MINUTE = 2
+GPU_MEMORY_PERCENT = 97
+"""Above the 90 to 92% that vLLM reserves as it starts."""
+
+_ERRORS = Metric(INVOCATIONS, "Invocation5XXErrors", "Sum")
+_SERVER_ERRORS = Metric(CONTAINER, "Errors", "Sum")
+_REFUSALS = Metric(CONTAINER, "Refusals", "Sum")
+_GPU_MEMORY = Metric(INSTANCES, "GPUMemoryUtilization", "Maximum")
+
+
+class Monitoring(Construct):
+    """Alarms and a dashboard. They know the endpoint by name only, because it must refer to them for rollback."""
+
+    def __init__(self, scope: Construct, id: str, *, settings: Settings, workload: Workload) -> None:
+        super().__init__(scope, id)
+        self._endpoint_name = settings.endpoint_name(workload.settings)
+        self._topics = [settings.alarm_topic_arn] if settings.alarm_topic_arn else None
+        self.alarms: dict[str, cloudwatch.CfnAlarm] = {}
+
+        # Only faults roll an update back: load must not undo the update that brings more capacity.
+        self.rollback_alarms = [
+            self._alarm("errors", Level(_ERRORS, ERRORS_A_MINUTE), (2, 3), "Calls fail with 5xx."),
+            self._alarm("server-errors", Level(_SERVER_ERRORS, ERRORS_A_MINUTE), (2, 3), "The server reports faults."),
+        ]
+        self._alarm("latency", workload.latency_limit, (4, 5), "Callers wait too long.")
+        self._alarm("saturation", Level(_REFUSALS, 0), (3, 5), "Callers are turned away as busy.")
+        # The metric is summed over an instance's GPUs.
+        full = GPU_MEMORY_PERCENT * settings.instance(workload.settings.instance_type).gpus
+        self._alarm("gpu-memory", Level(_GPU_MEMORY, full), (3, 5), "GPU memory is nearly full.")
+        # SageMaker publishes no fleet size. Load that stays above target also reveals a scale-out that quota blocks.
+        stuck = "Load has stayed above the scaling target for half an hour: the fleet cannot grow."
+        self._alarm("fleet-at-maximum", workload.scaling_targets[-1], (28, 30), stuck)
+
+        # Dashboards are global, hence the region.
+        self.dashboard = cloudwatch.CfnDashboard(
+            self,
+            "Dashboard",
+            dashboard_name=f"{self._endpoint_name}-{Aws.REGION}",
+            dashboard_body=json.dumps({"widgets": self._widgets(workload)}),
+        )
+
+    def _alarm(self, name: str, limit: Level, minutes: tuple[int, int], meaning: str) -> cloudwatch.CfnAlarm:
+        """Fires when the metric is above the limit in so many minutes out of so many."""
+        metric, is_percentile = limit.metric, limit.metric.statistic.startswith("p")
+        dimensions = metric.dimensions(self._endpoint_name).items()
+        self.alarms[name] = cloudwatch.CfnAlarm(
+            self,
+            name.title().replace("-", ""),
+            alarm_name=f"{self._endpoint_name}-{name}",
+            alarm_description=f'{meaning} See "{name}" in sagestream\'s runbook.',
+            namespace=metric.namespace,
+            metric_name=metric.name,
+            dimensions=[cloudwatch.CfnAlarm.DimensionProperty(name=key, value=value) for key, value in dimensions],
+            statistic=None if is_percentile else metric.statistic,
+            extended_statistic=metric.statistic if is_percentile else None,
+            period=60,
+            datapoints_to_alarm=minutes[0],
+            evaluation_periods=minutes[1],
+            threshold=limit.value,
+            comparison_operator="GreaterThanThreshold",
+            treat_missing_data="notBreaching",
+            alarm_actions=self._topics,
+            ok_actions=self._topics,
+        )
+        return self.alarms[name]
+
+    def _widgets(self, workload: Workload) -> list[dict[str, Any]]:
+        stream_errors, rejected = (
+            Metric(INVOCATIONS, name, "Sum") for name in ("MidStreamErrors", "Invocation4XXErrors")
+        )
+        graphs: dict[str, Sequence[Metric]] = {
+            "Errors": [_ERRORS, _SERVER_ERRORS, stream_errors, rejected],
+            "Latency": [workload.latency_limit.metric],
+            "Time to first chunk": [
+                Metric(INVOCATIONS, "FirstChunkLatency", statistic) for statistic in ("p50", "p99")
+            ],
+            "Saturation": [CONCURRENT_REQUESTS, _REFUSALS],
+            **workload.graphs,
+            "Calls": [Metric(INVOCATIONS, name, "Sum") for name in ("Invocations", "InvocationsPerInstance")],
+            "GPUs, summed over an instance": [Metric(INSTANCES, "GPUUtilization", "Average"), _GPU_MEMORY],
+            "Host": [Metric(INSTANCES, name, "Average") for name in ("CPUUtilization", "MemoryUtilization")],
+        }
+        alarms = {"title": "Alarms", "alarms": [alarm.attr_arn for alarm in self.alarms.values()]}
+        return [
+            {"type": "alarm", "width": 24, "height": 3, "properties": alarms},
+            *(self._graph(title, metrics) for title, metrics in graphs.items()),
+        ]
+
+    def _graph(self, title: str, metrics: Sequence[Metric]) -> dict[str, Any]:
+        lines = []
+        for metric in metrics:
+            dimensions = [part for pair in metric.dimensions(self._endpoint_name).items() for part in pair]
+            unit = UNITS[metric.namespace][metric.name]
+            label = f"{metric.name} {metric.statistic}" + ("" if unit in ("None", "Count") else f" ({unit.lower()})")
+            lines.append([metric.namespace, metric.name, *dimensions, {"stat": metric.statistic, "label": label}])
+        properties = {"title": title, "region": Aws.REGION, "view": "timeSeries", "period": 60, "metrics": lines}
+        return {"type": "metric", "width": 8, "height": 6, "properties": properties}

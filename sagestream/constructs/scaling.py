@@ -1,0 +1,75 @@
+from typing import Any
+
+from aws_cdk import aws_applicationautoscaling as autoscaling
+from aws_cdk import aws_sagemaker as sagemaker
+from constructs import Construct
+
+from sagestream.constructs.workload import Level, Workload
+from sagestream.template.metrics import CONCURRENT_REQUESTS, VARIANT_NAME
+
+# A new instance takes minutes to load its model, and scaling in ends the streams that an instance carries.
+SCALE_OUT_COOLDOWN_SECONDS, SCALE_IN_COOLDOWN_SECONDS = 300, 900
+
+
+class Scaling(Construct):
+    """Target tracking on each measure of load, and the schedules. The fleet shrinks only when all measures agree."""
+
+    def __init__(
+        self, scope: Construct, id: str, *, endpoint: sagemaker.CfnEndpoint, name: str, workload: Workload
+    ) -> None:
+        super().__init__(scope, id)
+        own, cfn = workload.settings, autoscaling.CfnScalableTarget
+        schedules = [
+            cfn.ScheduledActionProperty(
+                scheduled_action_name=f"schedule-{number}",
+                schedule=schedule.when,
+                timezone=schedule.timezone,
+                scalable_target_action=cfn.ScalableTargetActionProperty(
+                    min_capacity=schedule.min_instances, max_capacity=schedule.max_instances or own.max_instances
+                ),
+            )
+            for number, schedule in enumerate(own.schedules, 1)
+        ]
+        self.target = cfn(
+            self,
+            "Target",
+            service_namespace="sagemaker",
+            scalable_dimension="sagemaker:variant:DesiredInstanceCount",
+            resource_id=f"endpoint/{name}/variant/{VARIANT_NAME}",
+            min_capacity=own.min_instances,
+            max_capacity=own.max_instances,
+            scheduled_actions=schedules or None,
+        )
+        self.target.node.add_dependency(endpoint)
+        self.policies = [self._track(level, name) for level in workload.scaling_targets]
+
+    def _track(self, level: Level, endpoint_name: str) -> autoscaling.CfnScalingPolicy:
+        cfn, metric = autoscaling.CfnScalingPolicy, level.metric
+        specification: dict[str, Any]
+        if metric == CONCURRENT_REQUESTS:
+            predefined = cfn.PredefinedMetricSpecificationProperty(
+                predefined_metric_type="SageMakerVariantConcurrentRequestsPerModelHighResolution"
+            )
+            specification = {"predefined_metric_specification": predefined}
+        else:
+            dimensions = metric.dimensions(endpoint_name).items()
+            customized = cfn.CustomizedMetricSpecificationProperty(
+                namespace=metric.namespace,
+                metric_name=metric.name,
+                statistic=metric.statistic,
+                dimensions=[cfn.MetricDimensionProperty(name=name, value=value) for name, value in dimensions],
+            )
+            specification = {"customized_metric_specification": customized}
+        return cfn(
+            self,
+            metric.name,
+            policy_name=metric.name,
+            policy_type="TargetTrackingScaling",
+            scaling_target_id=self.target.ref,
+            target_tracking_scaling_policy_configuration=cfn.TargetTrackingScalingPolicyConfigurationProperty(
+                target_value=level.value,
+                scale_out_cooldown=SCALE_OUT_COOLDOWN_SECONDS,
+                scale_in_cooldown=SCALE_IN_COOLDOWN_SECONDS,
+                **specification,
+            ),
+        )

@@ -1,0 +1,59 @@
+import sys
+
+import aws_cdk as cdk
+from constructs import Construct
+
+from sagestream.config import Settings
+from sagestream.constructs.endpoint import ModelEndpoint
+from sagestream.constructs.image_build import ImageBuild
+from sagestream.constructs.log_group import DurableLogGroup
+from sagestream.constructs.staged_weights import StagedWeights
+
+
+class EnvironmentStack(cdk.Stack):
+    """A stack with the environment's name, account, region, tags and permissions boundary."""
+
+    def __init__(self, scope: Construct, id: str, *, settings: Settings, description: str | None = None) -> None:
+        boundary = None
+        if policy := settings.permissions_boundary:
+            lookup = (
+                cdk.PermissionsBoundary.from_arn if policy.startswith("arn:") else cdk.PermissionsBoundary.from_name
+            )
+            boundary = lookup(policy)
+        super().__init__(
+            scope,
+            id,
+            stack_name=settings.stack_name(id),
+            env=cdk.Environment(account=settings.account, region=settings.region),
+            description=description,
+            permissions_boundary=boundary,
+            tags=settings.tags,
+        )
+        self._settings = settings
+        for name, value in settings.tags.items():
+            cdk.Tags.of(self).add(name, value)
+
+    def add_endpoint_outputs(self, endpoint: ModelEndpoint) -> None:
+        outputs = {
+            "EndpointName": endpoint.endpoint_name,
+            "EndpointArn": endpoint.endpoint_arn,
+            "InvokePolicyArn": endpoint.invoke_policy.ref,
+            "DashboardName": endpoint.monitoring.dashboard.ref,
+            "LogGroupName": endpoint.logs.name,
+            "ImageUri": endpoint.image.image_uri,
+            "WeightsUri": endpoint.weights.s3_uri,
+        }
+        if self._settings.keep_data:
+            outputs["KeptOnDestroy"] = kept = self._describe_kept(endpoint)
+            # `cdk destroy` shows what the app prints, but neither outputs nor annotations.
+            print(f"Destroying {self.stack_name} keeps {kept}.", file=sys.stderr)
+        for name, value in outputs.items():
+            cdk.CfnOutput(self, name, value=value)
+
+    def _describe_kept(self, endpoint: ModelEndpoint) -> str:
+        kept = []
+        if isinstance(endpoint.image, ImageBuild):
+            kept.append("its ECR repository")
+        if isinstance(endpoint.weights, StagedWeights):
+            kept.append("its S3 bucket of weights")
+        return ", ".join([*kept, f"the log groups {', '.join(DurableLogGroup.names_in(self))}"])

@@ -1,0 +1,44 @@
+from constructs import Construct
+
+from sagestream.artifacts import load_manifest
+from sagestream.config import Settings, check_settings
+from sagestream.config.manifests import find_manifest
+from sagestream.constructs.endpoint import ModelEndpoint
+from sagestream.constructs.workload import TARGET_UTILIZATION, Level, Workload
+from sagestream.template.metrics import CONCURRENT_REQUESTS, CONTAINER, Metric
+
+DEFAULT_LAG_LIMIT_MS = 3000
+
+
+class VoiceEndpoint(ModelEndpoint):
+    """Live speech to text: Whisper on vLLM, with a replica on every GPU."""
+
+    def __init__(self, scope: Construct, id: str, *, settings: Settings) -> None:
+        check_settings(settings)
+        voice = settings.voice
+        gpus = settings.instance(voice.instance_type).gpus
+        target = voice.target_concurrency or TARGET_UTILIZATION * voice.max_streams
+        streams, lag = Metric(CONTAINER, "ActiveStreams", "Average"), Metric(CONTAINER, "CommitLag", "Average")
+        workload = Workload(
+            name="voice",
+            settings=voice,
+            models={"": voice},
+            environment={
+                "MODEL_NAME": load_manifest(find_manifest(voice.manifest)).repo,
+                "TENSOR_PARALLEL_SIZE": voice.tensor_parallel_size,
+                "DATA_PARALLEL_SIZE": gpus // voice.tensor_parallel_size,
+                "MAX_NUM_SEQS": voice.max_num_seqs,
+                "MAX_NUM_BATCHED_TOKENS": voice.max_num_batched_tokens,
+                "MAX_STREAMS": voice.max_streams,
+                "ENABLE_STREAMING": voice.enable_streaming,
+            },
+            # Between its calls a stateful session is not a request, so only the container can count those callers.
+            scaling_targets=[Level(CONCURRENT_REQUESTS, target)]
+            + ([Level(streams, target)] if voice.enable_streaming else []),
+            latency_limit=Level(lag, voice.latency_alarm_ms or DEFAULT_LAG_LIMIT_MS),
+            graphs={
+                "Callers on an instance": [streams, Metric(CONTAINER, "ActiveSessions", "Average")],
+                "Work": [Metric(CONTAINER, "AudioSeconds", "Sum"), Metric(CONTAINER, "EncoderPasses", "Sum")],
+            },
+        )
+        super().__init__(scope, id, settings=settings, workload=workload)

@@ -1,0 +1,31 @@
+"""What differs between one endpoint and another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sagestream.config import EndpointSettings
+from sagestream.config.manifests import ModelSettings
+from sagestream.template.metrics import Metric
+
+TARGET_UTILIZATION = 0.75
+"""Scale out at this share of an instance's capacity, so that the rest carries callers while a new one starts."""
+
+
+@dataclass(frozen=True)
+class Level:
+    metric: Metric
+    value: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    """Its table in the settings, and its folder in containers/."""
+    settings: EndpointSettings
+    models: Mapping[str, ModelSettings]
+    """By their folder under /opt/ml/model; "" is the top."""
+    environment: Mapping[str, object]
+    scaling_targets: Sequence[Level]
+    """The load on each instance that scaling aims for. The last is the truest measure of it."""
+    latency_limit: Level
+    graphs: Mapping[str, Sequence[Metric]]

@@ -1,0 +1,83 @@
+"""The CloudWatch metrics that an endpoint has. An alarm on any other name, unit or dimension never fires."""
+
+from dataclasses import dataclass
+
+INVOCATIONS = "AWS/SageMaker"
+INSTANCES = "/aws/sagemaker/Endpoints"
+CONTAINER = "sagestream"
+
+VARIANT_NAME = "AllTraffic"
+
+VOICE_UNITS = {
+    "ActiveStreams": "Count",
+    "ActiveSessions": "Count",
+    "CommitLag": "Milliseconds",
+    "EncoderPasses": "Count",
+    "AudioSeconds": "Seconds",
+    "Refusals": "Count",
+    "Errors": "Count",
+}
+TRITON_UNITS = dict.fromkeys(
+    ("ActiveQuestions", "SimilarityPairs", "GeneratedTokens", "DeadlineStops", "Refusals", "Errors"), "Count"
+)
+
+# AWS's are from "Amazon SageMaker AI metrics in Amazon CloudWatch" in the developer guide.
+UNITS: dict[str, dict[str, str]] = {
+    INVOCATIONS: {
+        "ConcurrentRequestsPerCopy": "None",
+        "ConcurrentRequestsPerModel": "None",
+        "Invocation4XXErrors": "None",
+        "Invocation5XXErrors": "None",
+        "InvocationModelErrors": "None",
+        "Invocations": "None",
+        "InvocationsPerCopy": "None",
+        "InvocationsPerInstance": "None",
+        "MidStreamErrors": "None",
+        "ModelCacheHit": "None",
+        "FirstChunkLatency": "Microseconds",
+        "FirstChunkModelLatency": "Microseconds",
+        "FirstChunkOverheadLatency": "Microseconds",
+        "ModelDownloadingTime": "Microseconds",
+        "ModelLatency": "Microseconds",
+        "ModelLoadingTime": "Microseconds",
+        "ModelLoadingWaitTime": "Microseconds",
+        "ModelSetupTime": "Microseconds",
+        "ModelUnloadingTime": "Microseconds",
+        "OverheadLatency": "Microseconds",
+    },
+    INSTANCES: {
+        "CPUReservation": "Percent",
+        "CPUUtilization": "Percent",
+        "CPUUtilizationNormalized": "Percent",
+        "DiskUtilization": "Percent",
+        "GPUMemoryUtilization": "Percent",
+        "GPUMemoryUtilizationNormalized": "Percent",
+        "GPUReservation": "Percent",
+        "GPUUtilization": "Percent",
+        "GPUUtilizationNormalized": "Percent",
+        "MemoryReservation": "Percent",
+        "MemoryUtilization": "Percent",
+        "LoadedModelCount": "None",
+    },
+    CONTAINER: VOICE_UNITS | TRITON_UNITS,
+}
+
+DIMENSIONS = {
+    INVOCATIONS: ("EndpointName", "VariantName"),
+    INSTANCES: ("EndpointName", "VariantName"),
+    CONTAINER: ("EndpointName",),
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    namespace: str
+    name: str
+    statistic: str
+
+    def dimensions(self, endpoint_name: str) -> dict[str, str]:
+        values = {"EndpointName": endpoint_name, "VariantName": VARIANT_NAME}
+        return {name: values[name] for name in DIMENSIONS[self.namespace]}
+
+
+CONCURRENT_REQUESTS = Metric(INVOCATIONS, "ConcurrentRequestsPerModel", "Maximum")

@@ -1,0 +1,160 @@
+"""A CloudFormation template, with the questions that the rules and the review ask of it."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODEL = "AWS::SageMaker::Model"
+ENDPOINT_CONFIG = "AWS::SageMaker::EndpointConfig"
+ENDPOINT = "AWS::SageMaker::Endpoint"
+SCALABLE_TARGET = "AWS::ApplicationAutoScaling::ScalableTarget"
+BUCKET = "AWS::S3::Bucket"
+REPOSITORY = "AWS::ECR::Repository"
+IMAGE_BUILD = "Custom::SagestreamImage"
+STAGED_WEIGHTS = "Custom::SagestreamWeights"
+DURABLE_LOG_GROUP = "Custom::DurableLogGroup"
+
+METADATA_KEY = "sagestream"
+
+
+@dataclass(frozen=True)
+class Resource:
+    id: str
+    body: dict[str, Any]
+
+    @property
+    def type(self) -> str:
+        return self.body["Type"]
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        return self.body.get("Properties") or {}
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What sagestream's constructs recorded about the resource."""
+        return self.body.get("Metadata", {}).get(METADATA_KEY, {})
+
+    def get(self, *path: str) -> Any:
+        return dig(self.properties, *path)
+
+
+class Template:
+    def __init__(self, body: dict[str, Any]) -> None:
+        self.body = body
+        self.resources = {id: Resource(id, resource) for id, resource in body.get("Resources", {}).items()}
+
+    @classmethod
+    def read(cls, path: Path | str) -> "Template":
+        return cls(json.loads(Path(path).read_bytes()))
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return self.body.get("Metadata", {}).get(METADATA_KEY, {})
+
+    def of_type(self, *types: str) -> list[Resource]:
+        return [resource for resource in self.resources.values() if resource.type in types]
+
+    def named_in(self, value: Any, *types: str) -> list[Resource]:
+        """The resources, of these types if any are given, that a value refers to."""
+        named = [self.resources[id] for id in dict.fromkeys(references(value)) if id in self.resources]
+        return [resource for resource in named if not types or resource.type in types]
+
+    def awaited_by(self, resource: Resource) -> set[str]:
+        """Everything that CloudFormation finishes before it starts on the resource."""
+        awaited: set[str] = set()
+        pending = [resource]
+        while pending:
+            current = pending.pop()
+            explicit = [{"Ref": id} for id in as_list(current.body.get("DependsOn"))]
+            found = [other for other in self.named_in([current.properties, explicit]) if other.id not in awaited]
+            awaited.update(other.id for other in found)
+            pending += found
+        return awaited
+
+    def configs_of(self, endpoint: Resource) -> list[Resource]:
+        return self.named_in(endpoint.get("EndpointConfigName"), ENDPOINT_CONFIG)
+
+    def variants_of(self, endpoint: Resource) -> list[dict[str, Any]]:
+        return [variant for config in self.configs_of(endpoint) for variant in variants(config)]
+
+    def models_of(self, endpoint: Resource) -> list[Resource]:
+        return self.named_in(self.variants_of(endpoint), MODEL)
+
+    def targets_of(self, endpoint: Resource) -> list[Resource]:
+        def scales(resource_id: Any) -> bool:
+            name = endpoint.get("EndpointName")
+            by_name = name is not None and text(resource_id).startswith(f"endpoint/{text(name)}/")
+            return by_name or endpoint.id in references(resource_id)
+
+        return [target for target in self.of_type(SCALABLE_TARGET) if scales(target.get("ResourceId"))]
+
+
+def dig(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def number(value: Any) -> float | None:
+    """None for what is known only at deploy."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def is_true(value: Any) -> bool:
+    return str(value).lower() == "true"
+
+
+def references(value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from references(item)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            if key in ("Ref", "Fn::GetAtt") and isinstance(first := as_list(inner)[0], str):
+                yield first.partition(".")[0]
+            elif key == "Fn::Sub":
+                yield from re.findall(r"\$\{(\w+)[.}]", as_list(inner)[0])
+            yield from references(inner)
+
+
+def text(value: Any) -> str:
+    """A value as it would be written in Fn::Sub: what is known only at deploy stays in ${braces}."""
+    match value:
+        case {"Fn::Join": [str(separator), list(parts)]}:
+            return separator.join(map(text, parts))
+        case {"Ref": name}:
+            return f"${{{name}}}"
+        case {"Fn::GetAtt": path}:
+            return f"${{{'.'.join(map(str, as_list(path)))}}}"
+        case {"Fn::Sub": source}:
+            return as_list(source)[0]
+        case {"Fn::ImportValue": name}:
+            return f"${{{text(name)}}}"
+        case dict() | list():
+            return f"${{{','.join(dict.fromkeys(references(value)))}}}"
+    return "" if value is None else str(value)
+
+
+def variants(config: Resource) -> list[dict[str, Any]]:
+    listed = as_list(config.get("ProductionVariants")) + as_list(config.get("ShadowProductionVariants"))
+    return [variant for variant in listed if isinstance(variant, dict) and "VariantName" in variant]
+
+
+def instance_types(variant: dict[str, Any]) -> list[str]:
+    pools = sorted(as_list(variant.get("InstancePools")), key=lambda pool: number(pool.get("Priority")) or 0)
+    return [text(holder["InstanceType"]) for holder in (variant, *pools) if "InstanceType" in holder]
+
+
+def containers(model: Resource) -> list[dict[str, Any]]:
+    return as_list(model.get("PrimaryContainer")) + as_list(model.get("Containers"))

@@ -1,0 +1,4 @@
+from stacks.triton_inference import TritonInferenceStack
+from stacks.voice_streaming import VoiceStreamingStack
+
+__all__ = ["TritonInferenceStack", "VoiceStreamingStack"]
