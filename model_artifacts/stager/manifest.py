@@ -121,10 +121,10 @@ def load_manifest(path: Path | str) -> Manifest:
 
 def _with_absolute_paths(manifest: Manifest, path: Path) -> Manifest:
     def locate(key: str, name: Path | str) -> Path:
-        found = (path.parent / Path(str(name).replace("\\", "/")).expanduser()).resolve()
+        found = path.parent.absolute() / Path(str(name).replace("\\", "/")).expanduser()
         if not (found.is_dir() if key == "repo" else found.is_file()):
             raise ManifestError(f"The manifest {path} is wrong: {key} names {found}, which does not exist.")
-        return found
+        return found.resolve()
 
     changes: dict[str, Any] = {}
     if manifest.source == "local":

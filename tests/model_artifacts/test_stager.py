@@ -1,0 +1,221 @@
+import json
+import sys
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+from moto import mock_aws
+
+from stager.__main__ import main
+from tests.support.hub import Hub
+from tests.support.wsgi import serving
+
+FILES = {"config.json": b'{"a": 1}', "model.bin": b"weights " * 1000, "README.md": b"Hi", "onnx/config.json": b"{}"}
+both_hubs = pytest.mark.parametrize("source", ["huggingface", "modelscope"])
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    hub = Hub()
+    hub.commit(FILES)
+    with serving(hub) as url:
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT", url)
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        downloads = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        yield hub
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    def write(name="model", hook=None, **keys):
+        keys = {"repo": f"acme/{name}", "files": ["*.json", "model.safetensors | model.bin"], "license": "MIT"} | keys
+        text = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+        if hook is not None:
+            (tmp_path / f"{name}.py").write_text(
+                f"import os, pathlib, sys\nsource, output = map(pathlib.Path, sys.argv[1:3])\n{hook}"
+            )
+            text += f'[convert]\nscript = "{name}.py"\nargs = ["a b; c"]\n'
+        (tmp_path / f"{name}.toml").write_text(text)
+        return tmp_path / f"{name}.toml"
+
+    return write
+
+
+class Stager:
+    def __init__(self, store, capsys):
+        self.store, self._capsys = store, capsys
+
+    def succeeds(self, *arguments):
+        status = main(["--to", str(self.store), *map(str, arguments)])
+        printed = self._capsys.readouterr()
+        assert status == 0, printed.err
+        return Path(printed.out.strip())
+
+    def fails(self, *arguments):
+        complete = set(self.store.glob("*/staged.json"))
+        assert main(["--to", str(self.store), *map(str, arguments)]) == 1
+        assert set(self.store.glob("*/staged.json")) == complete
+        last_line = self._capsys.readouterr().err.splitlines()[-1]
+        assert last_line.startswith("ERROR: ")
+        return last_line
+
+
+@pytest.fixture
+def stager(tmp_path, capsys):
+    return Stager(tmp_path / "store", capsys)
+
+
+def contents(prefix):
+    files = (path for path in prefix.rglob("*") if path.is_file() and path.name != "staged.json")
+    return {path.relative_to(prefix).as_posix(): path.read_bytes() for path in files}
+
+
+def record(prefix, folder=""):
+    return json.loads((prefix / "staged.json").read_text())["models"][folder]
+
+
+@both_hubs
+def test_only_the_named_files_are_staged_and_the_resolved_revision_is_recorded(hub, manifest, stager, source):
+    prefix = stager.succeeds(manifest(source=source, optional_files=["vocab.txt"]))
+    assert contents(prefix) == {name: FILES[name] for name in ("config.json", "model.bin")}
+    assert record(prefix)["resolved_revision"] == hub.head
+
+
+@both_hubs
+def test_a_branch_that_moves_during_an_interruption_cannot_mix_two_revisions(hub, manifest, stager, source):
+    first = hub.head
+    hub.corrupt = {"model.bin"}
+    stager.fails(manifest(source=source))
+    hub.corrupt = set()
+    hub.commit({"config.json": b'{"a": 2}', "model.bin": b"retrained"})
+    prefix = stager.succeeds(manifest(source=source))
+    assert contents(prefix)["model.bin"] == FILES["model.bin"]
+    assert record(prefix)["resolved_revision"] == first
+    assert hub.downloads.count(("config.json", 0)) == 1
+
+
+def test_changing_one_manifest_does_not_move_the_model_beside_it(hub, manifest, stager):
+    before = stager.succeeds(f"a={manifest('a')}", f"b={manifest('b')}")
+    newer = hub.commit({"config.json": b"{}", "model.bin": b"retrained"})
+    after = stager.succeeds(f"a={manifest('a')}", f"b={manifest('b', revision=newer)}")
+    assert contents(after)["a/model.bin"] == contents(before)["b/model.bin"] == FILES["model.bin"]
+    assert contents(after)["b/model.bin"] == b"retrained"
+
+
+@both_hubs
+@pytest.mark.parametrize("name", ["config.json", "model.bin"])
+def test_a_corrupt_download_is_never_stored(hub, manifest, stager, source, name):
+    hub.corrupt = {name}
+    assert f"{name} of acme/model arrived wrong twice" in stager.fails(manifest(source=source))
+    assert not list(stager.store.rglob(name))
+
+
+def test_a_damaged_file_from_an_earlier_run_is_replaced(hub, manifest, stager):
+    prefix = stager.succeeds(manifest())
+    (prefix / "staged.json").unlink()
+    (prefix / "model.bin").write_bytes(FILES["model.bin"].upper())
+    assert contents(stager.succeeds(manifest()))["model.bin"] == FILES["model.bin"]
+
+
+def test_a_dropped_modelscope_download_continues_where_it_stopped(hub, manifest, stager):
+    hub.cut_short = {"model.bin"}
+    assert contents(stager.succeeds(manifest(source="modelscope")))["model.bin"] == FILES["model.bin"]
+    assert hub.downloads[-2:] == [("model.bin", 0), ("model.bin", 4000)]
+
+
+@both_hubs
+def test_a_mistake_in_the_last_manifest_fails_before_anything_is_downloaded(hub, manifest, stager, source):
+    good = f"a={manifest('a')}"
+    error = stager.fails(good, f"b={manifest('b', source=source, files=['weights.pt'])}")
+    assert "no file like 'weights.pt'" in error
+    assert "model.bin" in error
+    assert "`revision`" in stager.fails(good, f"b={manifest('b', source=source, revision='v9')}")
+    hub.missing = {"acme/b"}
+    assert "model acme/b" in stager.fails(good, f"b={manifest('b', source=source)}")
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize("secret", ["hf_secret", "hf_secret\n", '{"HF_TOKEN": "hf_secret"}'])
+def test_a_gated_model_asks_for_a_token_and_takes_it_in_either_form(hub, manifest, stager, monkeypatch, secret):
+    hub.token = "hf_secret"
+    assert "weights.hub_token_secret" in stager.fails(manifest())
+    monkeypatch.setenv("HUB_TOKEN", secret)
+    assert "model.bin" in contents(stager.succeeds(manifest()))
+
+
+def test_a_token_secret_of_the_wrong_shape_is_explained_without_showing_it(hub, manifest, stager, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", '{"user": "me", "token": "hf_secret"}')
+    error = stager.fails(manifest())
+    assert "exactly one key" in error
+    assert "hf_secret" not in error
+
+
+def test_a_listing_cannot_name_a_file_outside_the_prefix(hub, manifest, stager):
+    hub.commit({"../config.json": b"{}"})
+    assert "not a path inside the model" in stager.fails(manifest(source="modelscope", files=["*/*.json"]))
+
+
+def test_only_what_a_conversion_writes_is_staged_and_it_sees_no_credentials(hub, manifest, stager, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "hf_secret")
+    hook = """
+assert not {"HUB_TOKEN", "AWS_SECRET_ACCESS_KEY"} & set(os.environ)
+(output / "model.onnx").write_bytes((source / "model.bin").read_bytes()[:8] + sys.argv[3].encode())
+"""
+    assert contents(stager.succeeds(manifest(hook=hook))) == {"model.onnx": b"weights a b; c"}
+
+
+@pytest.mark.parametrize(
+    ("hook", "cause"),
+    [
+        ("print('loading'); sys.exit('the export differs from PyTorch')", "failed: the export differs from PyTorch"),
+        ("os.kill(os.getpid(), 9)", "out of memory"),
+        ("", "wrote no files"),
+        ("(output / 'staged.json').write_text('{}')", "the name of the completion record"),
+    ],
+)
+def test_a_failed_conversion_gives_its_cause(hub, manifest, stager, hook, cause):
+    assert cause in stager.fails(manifest(hook=hook))
+
+
+def test_a_finished_conversion_is_not_repeated_on_resuming(hub, manifest, stager, tmp_path):
+    runs = tmp_path / "runs"
+    counted = manifest("a", hook=f"open({str(runs)!r}, 'a').write('x'); (output / 'model.onnx').write_text('graph')")
+    models = f"a={counted}", f"b={manifest('b', source='modelscope', files=['README.md'])}"
+    hub.corrupt = {"README.md"}
+    stager.fails(*models)
+    hub.corrupt = set()
+    assert contents(stager.succeeds(*models)) == {"a/model.onnx": b"graph", "b/README.md": b"Hi"}
+    assert runs.read_text() == "x"
+
+
+def test_a_conversion_gets_its_own_pinned_packages_unless_an_interpreter_is_given(hub, manifest, stager, tmp_path):
+    path = manifest(hook="import six; (output / 'version').write_text(six.__version__)")
+    path.write_text(path.read_text() + 'requirements = "pins.txt"\n')
+    (tmp_path / "pins.txt").write_text("six==1.16.0\n")
+    assert contents(stager.succeeds(path)) == {"version": b"1.16.0"}
+    (tmp_path / "pins.txt").write_text("six==1.15.0\n")
+    assert contents(stager.succeeds(path, "--hook-python", sys.executable)) != {"version": b"1.15.0"}
+
+
+def test_a_local_folder_is_staged_again_when_its_files_change(manifest, stager, tmp_path):
+    folder = tmp_path / "my model=v2"
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_text("one")
+    first = stager.succeeds(manifest(), "--use", folder)
+    assert stager.succeeds(manifest(source="local", repo=folder.name)) == first
+    (folder / "model.safetensors").write_text("three")
+    assert contents(stager.succeeds(manifest(), "--use", folder))["model.safetensors"] == b"three"
+    assert contents(first)["model.safetensors"] == b"one"
+
+
+def test_wrong_arguments_are_explained(manifest, stager):
+    assert "a folder of its own" in stager.fails(manifest("a"), manifest("b"))
+    assert "a folder of their own" in stager.fails(manifest("a"), f"b={manifest('b')}")
+    assert "neither a folder nor a model id" in stager.fails(manifest(), "--use", "./no/such/folder")
+    assert "--use names the folder 'vlm'" in stager.fails(manifest(), "--use", "vlm=acme/other")
+    assert "s3://BUCKET/PATH" in stager.fails(manifest(), "--to", "gs://bucket")
+    with mock_aws():
+        assert "NoSuchBucket" in stager.fails(manifest(), "--to", "s3://absent")
