@@ -1,0 +1,1 @@
+"""Live speech to text with Whisper, behind SageMaker's container contract."""

@@ -1,0 +1,13 @@
+"""Bytes in, 16 kHz mono samples and speech probabilities out."""
+
+SAMPLE_RATE = 16_000
+FRAME_SAMPLES = 512  # Silero VAD's frame at 16 kHz
+FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
+
+
+def frames(seconds: float) -> int:
+    return round(seconds / FRAME_SECONDS)
+
+
+def seconds(frame: int) -> float:
+    return round(frame * FRAME_SECONDS, 3)

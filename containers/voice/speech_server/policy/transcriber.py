@@ -1,0 +1,248 @@
+"""The state of one stream: frames and hypotheses go in, decodes and events come out."""
+
+from typing import Any
+
+import numpy as np
+
+from speech_server.audio import frames, seconds
+from speech_server.options import Checkpoint, Options
+from speech_server.policy import script
+from speech_server.policy.agreement import safe_count
+from speech_server.policy.language import LanguageTracker
+from speech_server.policy.pacing import DENSE_STRIDE, MIN_SPEECH, Pacer, Plan, Reason, has_news
+from speech_server.policy.utterances import Utterance, Utterances
+from speech_server.policy.window import Window
+from speech_server.policy.words import find_loop, index_after, text_of, to_words, tokens_of, words_of_text
+from speech_server.recognizers.base import Decode, Hypothesis
+from speech_server.recognizers.vocabulary import MAX_TOKENS, Vocabulary
+
+Event = dict[str, Any]
+
+_MAX_PROMPT_TOKENS = 120
+_MAX_PREFIX_TOKENS = 290
+_TOKENS_PER_SECOND = 30  # scripts that Whisper spells byte by byte come close to this
+_CHECKPOINT_EVERY = frames(5)
+_PEAK = 0.7  # every window is scaled to this, so that loudness does not change the text
+
+
+class Transcriber:
+    def __init__(
+        self, vocabulary: Vocabulary, options: Options, *, passes_per_second: float | None, confidence: float
+    ) -> None:
+        """Without `passes_per_second`, as for a file, nothing is decoded before it has to be."""
+        resume = options.resume or Checkpoint(seconds=0)
+        self._vocabulary, self._confidence = vocabulary, confidence
+        self._utterances = Utterances(frames(resume.seconds))
+        self._pacer = Pacer(self._utterances, passes_per_second)
+        self._window: Window | None = None
+        self._language = LanguageTracker(None)
+        self._events: list[Event] = []
+        self._partial = ""
+        self._last_character = resume.last
+        self._announced = self.position
+        self._avoid: tuple[int, ...] = ()
+        self._switched = False
+        self.configure(options)
+        self._adopt_options()
+        self._restore(resume)
+
+    @property
+    def position(self) -> int:
+        return self._utterances.position
+
+    @property
+    def backlog(self) -> int:
+        """Frames that wait for their first decode."""
+        return max(0, self.position - self._window.heard) if self._window else 0
+
+    @property
+    def in_pause(self) -> bool:
+        utterance = self._utterances.open
+        return utterance is None or self.position - utterance.speech_end >= frames(0.2)
+
+    @property
+    def due(self) -> Reason | None:
+        window = self._window
+        return window and self._pacer.reason(self._utterances.waiting[0], window.start, window.heard)
+
+    def configure(self, options: Options) -> None:
+        """Takes effect with the next utterance."""
+        self._next_options = options
+
+    def hear(self, samples: np.ndarray, speech: list[float]) -> None:
+        self._utterances.hear(samples, speech)
+        self._pacer.earn(len(speech))
+        self._settle()
+
+    def stall(self) -> None:
+        self._pacer.stalled = True
+
+    def close_utterance(self) -> None:
+        self._utterances.close()
+        self._settle()
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def next_decode(self) -> tuple[Plan, Decode] | None:
+        window = self._window
+        if not window or not (plan := self._pacer.plan(self._utterances.waiting[0], window.start, window.heard)):
+            return None
+        self._pacer.spend()
+        audio = self._utterances.audio(window.start, plan.end)
+        audio *= _PEAK / max(float(np.abs(audio).max()), 1e-5)
+        language, prefix = self._language.current, tokens_of(window.committed)[-_MAX_PREFIX_TOKENS:]
+        room = MAX_TOKENS - len(self._vocabulary.decoder_input(language, self._prompt, prefix))
+        plausible = 16 + len(tokens_of(window.tail)) + int(_TOKENS_PER_SECOND * seconds(plan.end - window.heard))
+        return plan, Decode(audio, language, min(room, plausible), self._prompt, prefix, self._avoid, not prefix)
+
+    def accept(self, plan: Plan, hypothesis: Hypothesis) -> None:
+        """Takes the result of `next_decode`. Audio may have arrived in between."""
+        window, speech_frames = self._window, self._utterances.waiting[0].speech_frames
+        assert window
+        probe = hypothesis.probe
+        languages = {code: probe[token] for code, token in self._vocabulary.languages.items() if token in probe}
+        self._switched = not self._switched and self._language.switch(languages, speech_frames)
+        if not window.committed and self._invented(hypothesis):
+            hypothesis = Hypothesis((), ())
+        if self._switched or (tokens := self._usable_tokens(plan, hypothesis, window)) is None:
+            return
+        previous, window.heard, self._avoid = window.tail, plan.end, ()
+        window.tail = to_words(self._vocabulary, hypothesis.tokens[:tokens], hypothesis.logprobs[:tokens])
+        if window.committed or self._language.confirm(languages, speech_frames):
+            at_pause = plan.reason is Reason.PAUSE
+            if plan.reason is not Reason.CLOSING:
+                self._commit(window, safe_count(window.tail, previous, confidence=self._confidence, at_pause=at_pause))
+        if plan.reason is not Reason.CLOSING:
+            window.mark(self._utterances.loudness_at(plan.end))
+            self._slide(window)
+        self._settle()
+
+    def checkpoint(self) -> dict[str, Any]:
+        window, language = self._window, self._language
+        return Checkpoint(
+            seconds=seconds(window.start if window else self._utterances.next_start),
+            heard=min(28, seconds(window.heard - window.start)) if window else 0,
+            text=text_of(window.committed) if window else "",
+            tail=text_of(window.tail) if window else "",
+            written=window.written if window else "",
+            last=self._last_character,
+            language=language.current,
+            established=language.established,
+        ).model_dump(exclude_defaults=True)
+
+    def _restore(self, resume: Checkpoint) -> None:
+        if not self._language.named and resume.language in self._vocabulary.languages:
+            self._language.current, self._language.established = resume.language, resume.established
+        if resume.text or resume.tail:
+            start, heard = self.position, self.position + frames(resume.heard)
+            committed, tail = (words_of_text(self._vocabulary, text) for text in (resume.text, resume.tail))
+            self._window = Window(start, heard, committed, resume.written, tail)
+            self._window.mark(0)
+            self._utterances.waiting.append(Utterance(start, speech_end=heard, speech_frames=MIN_SPEECH))
+
+    def _adopt_options(self) -> None:
+        options = self._options = self._next_options
+        named = options.whisper_language if self._vocabulary.multilingual else "en"
+        if named or self._language.named:
+            self._language = LanguageTracker(named)
+        prompt = options.prompt.strip()
+        self._prompt = self._vocabulary.encode(f" {prompt}")[-_MAX_PROMPT_TOKENS:] if prompt else []
+
+    def _usable_tokens(self, plan: Plan, hypothesis: Hypothesis, window: Window) -> int | None:
+        """How many tokens to keep, or None to decode again in another way."""
+        if hypothesis.finished:
+            return len(hypothesis.tokens)
+        if loop := find_loop(hypothesis.tokens):
+            start, period = loop
+            # At the live edge the next decode is the retry. Elsewhere the words behind the loop would be lost.
+            if self._avoid or plan.reason is Reason.CLOCK:
+                return start + period
+            window.tail = to_words(self._vocabulary, hypothesis.tokens[: start + period], [0.0] * (start + period))
+            window.heard = max(window.heard, window.start + 1)
+            self._commit(window, len(window.tail))
+            self._avoid = tuple(set(hypothesis.tokens[start : start + min(period, 2)]))
+            return None
+        if plan.end - window.heard > DENSE_STRIDE and self._pacer.stride != DENSE_STRIDE:
+            self._pacer.stride = DENSE_STRIDE  # the speech needs more tokens than one decode has
+            return None
+        return len(hypothesis.tokens)
+
+    def _invented(self, hypothesis: Hypothesis) -> bool:
+        """Whisper's own test, for noise that got past the VAD, and a stricter one for when it is nearly certain."""
+        no_speech = hypothesis.probe.get(self._vocabulary.no_speech, 0)
+        mean_logprob = sum(hypothesis.logprobs) / (len(hypothesis.logprobs) + 1)
+        return no_speech > 0.9 or (no_speech > 0.6 and (mean_logprob < -1 or not hypothesis.finished))
+
+    def _settle(self) -> None:
+        """Ends the utterances that need no further decode, and drops the audio that is done with."""
+        waiting = self._utterances.waiting
+        while waiting:
+            utterance = waiting[0]
+            if not (window := self._window):
+                self._adopt_options()
+                window = self._window = Window(utterance.start, utterance.start)
+            if utterance.end is None:
+                break
+            if utterance.speech_frames >= MIN_SPEECH and has_news(utterance, window.heard, utterance.end):
+                break
+            if window.committed or any(word.spoken for word in window.tail):
+                self._commit(window, len(window.tail))
+            waiting.popleft()
+            self._window = Window(waiting[0].start, waiting[0].start) if waiting else None
+            self._segment(window.written, window.start, max(utterance.end, window.start))
+            self._window = None
+        self._utterances.forget_before(self._window.start if self._window else self._utterances.next_start)
+        self._show_partial()
+        start = self._window.start if self._window else self._utterances.next_start
+        if self._options.resumable and start - self._announced >= _CHECKPOINT_EVERY:
+            self._emit("session.checkpoint")  # lets the caller drop audio that gave no text
+
+    def _slide(self, window: Window) -> None:
+        if not (mark := window.slide_point()):
+            return
+        index = index_after(window.committed + window.tail, mark.words)
+        self._commit(window, max(0, index - len(window.committed)))
+        characters = max(0, len(window.written) - len(text_of(window.committed[index:])))
+        text, start = window.written[:characters], window.start
+        window.slide(mark, index, characters)
+        self._segment(text, start, mark.frame)
+
+    def _written(self, window: Window, count: int) -> str:
+        text = script.in_script(
+            text_of(window.tail[:count]),
+            self._language.current,
+            self._options.traditional,
+            before=text_of(window.committed[-4:]),
+            after=text_of(window.tail[count:]),
+        )
+        return text if window.committed else script.opening(text, self._last_character)
+
+    def _commit(self, window: Window, count: int) -> None:
+        if not count or not (delta := self._written(window, count)):
+            return
+        window.committed += window.tail[:count]
+        window.tail = window.tail[count:]
+        window.written += delta
+        self._last_character = delta[-1]
+        self._emit("transcription.delta", delta=delta)
+        self._partial += "\0" if self._partial else ""  # the partial on show now repeats committed words
+
+    def _segment(self, text: str, start: int, end: int) -> None:
+        if text := text.strip():
+            language = self._language.current
+            self._emit("transcription.segment", text=text, start=seconds(start), end=seconds(end), language=language)
+
+    def _show_partial(self) -> None:
+        window = self._window
+        text = self._written(window, len(window.tail)) if window and any(w.spoken for w in window.tail) else ""
+        if text != self._partial:
+            self._partial = text
+            self._events.append({"type": "transcription.partial", "text": text})
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        if self._options.resumable:
+            fields["checkpoint"] = self.checkpoint()
+            self._announced = frames(fields["checkpoint"]["seconds"])
+        self._events.append({"type": kind, **fields})

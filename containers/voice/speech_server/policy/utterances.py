@@ -1,0 +1,71 @@
+"""Keeps a stream's recent audio and finds the utterances in it."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from speech_server.audio import frames
+
+_SPEECH_STARTS, _SPEECH_STOPS = 0.5, 0.35  # Silero's recommended thresholds
+_MARGIN = frames(0.32)  # soft beginnings and endings lie outside what the VAD marks
+CLOSING_PAUSE = frames(0.8)
+
+
+@dataclass
+class Utterance:
+    start: int
+    speech_end: int
+    speech_frames: int = 0
+    end: int | None = None
+
+
+class Utterances:
+    def __init__(self, origin: int = 0) -> None:
+        self.position = origin
+        self.waiting: deque[Utterance] = deque()
+        """Oldest first. Only the last can be open."""
+        self._kept_from = self._free_from = origin
+        self._frames: list[np.ndarray] = []
+        self._speaking = False
+
+    @property
+    def open(self) -> Utterance | None:
+        return self.waiting[-1] if self.waiting and self.waiting[-1].end is None else None
+
+    @property
+    def next_start(self) -> int:
+        """The earliest frame that an utterance yet to begin could include."""
+        return max(self._free_from, self.position - _MARGIN)
+
+    def hear(self, samples: np.ndarray, speech: list[float]) -> None:
+        self._frames.extend(samples)
+        for probability in speech:
+            self._speaking = probability >= (_SPEECH_STOPS if self._speaking else _SPEECH_STARTS)
+            utterance = self.open
+            if self._speaking and utterance is None:
+                utterance = Utterance(self.next_start, self.position)
+                self.waiting.append(utterance)
+            self.position += 1
+            if utterance and self._speaking:
+                utterance.speech_frames += 1
+                utterance.speech_end = max(utterance.speech_end, self.position)
+            elif utterance and self.position - utterance.speech_end >= CLOSING_PAUSE:
+                self.close()
+
+    def close(self) -> None:
+        if utterance := self.open:
+            utterance.end = self._free_from = min(self.position, utterance.speech_end + _MARGIN)
+
+    def forget_before(self, frame: int) -> None:
+        if frame > self._kept_from:
+            del self._frames[: frame - self._kept_from]
+            self._kept_from = frame
+
+    def audio(self, start: int, end: int) -> np.ndarray:
+        return np.concatenate(self._frames[start - self._kept_from : end - self._kept_from])
+
+    def loudness_at(self, frame: int) -> float:
+        """Of the 64 ms before `frame`: longer than most silences inside a word."""
+        around = self.audio(max(frame - 2, self._kept_from), frame)
+        return float(around @ around)

@@ -1,0 +1,1 @@
+"""The engines that run Whisper, behind one small interface."""

@@ -1,0 +1,50 @@
+"""Whisper's tokens. Special ones are looked up by name, since their ids differ between model sizes."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+MAX_TOKENS = 448  # Whisper's decoder positions
+
+
+def _byte_of_character() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+
+
+class Vocabulary:
+    def __init__(self, model_dir: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(model_dir / "tokenizer.json"))
+        self._tokenizer.encode_special_tokens = True  # a caller's "<|translate|>" stays text
+        generation = json.loads((model_dir / "generation_config.json").read_text(encoding="utf-8"))
+        named = self._tokenizer.token_to_id
+        self.end: int = named("<|endoftext|>")
+        self.start: int = named("<|startoftranscript|>")
+        self.no_speech: int = named("<|nospeech|>") or named("<|nocaptions|>")
+        self._previous: int = named("<|startofprev|>")
+        self._transcribe: int = named("<|transcribe|>")
+        self._no_timestamps: int = named("<|notimestamps|>")
+        self.multilingual: bool = generation.get("is_multilingual", True)
+        self.languages: dict[str, int] = (
+            {name.strip("<|>"): token for name, token in generation["lang_to_id"].items()}
+            if self.multilingual
+            else {"en": named("<|en|>")}
+        )
+        self.suppressed: list[int] = generation.get("suppress_tokens") or []
+        byte_of = _byte_of_character()
+        self._bytes = [bytes(map(byte_of.__getitem__, self._tokenizer.id_to_token(i))) for i in range(self.end)]
+
+    def encode(self, text: str) -> list[int]:
+        return [token for token in self._tokenizer.encode(text, add_special_tokens=False).ids if token < self.end]
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._bytes[token] if token < self.end else b""
+
+    def decoder_input(self, language: str, prompt: Sequence[int], prefix: Sequence[int]) -> list[int]:
+        context = [self._previous, *prompt] if prompt else []
+        task = [self.languages[language], self._transcribe] if self.multilingual else []
+        return [*context, self.start, *task, self._no_timestamps, *prefix]

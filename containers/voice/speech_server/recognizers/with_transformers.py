@@ -1,0 +1,71 @@
+"""Whisper on transformers: for a laptop, and the reference that the vLLM recognizer is tested against."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from transformers import DynamicCache, EncoderDecoderCache, WhisperFeatureExtractor, WhisperForConditionalGeneration
+from transformers.utils import logging as transformers_logging
+
+from speech_server.audio import SAMPLE_RATE
+from speech_server.recognizers.base import PROBE_TOP, Decode, Hypothesis
+from speech_server.recognizers.vocabulary import Vocabulary
+from speech_server.settings import Settings
+
+
+class TransformersRecognizer:
+    alive = True
+    slots = 2  # so that a file's long decode leaves one for live callers
+
+    def __init__(self, settings: Settings) -> None:
+        transformers_logging.disable_progress_bar()
+        self.vocabulary = Vocabulary(settings.model_dir)
+        self._extractor = WhisperFeatureExtractor.from_pretrained(settings.model_dir)
+        device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+        self._model = WhisperForConditionalGeneration.from_pretrained(settings.model_dir, dtype=dtype).to(device).eval()
+        if "OMP_NUM_THREADS" not in os.environ:
+            # Torch's threads spin while they wait for each other, so they must not compete with the event loop.
+            torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+        self._threads = ThreadPoolExecutor(self.slots, "whisper")
+
+    async def decode(self, request: Decode) -> Hypothesis:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self.decode_now, request)
+
+    def decode_now(self, request: Decode) -> Hypothesis:
+        with torch.inference_mode():
+            return self._continue(self._encode(request), request)
+
+    def _encode(self, request: Decode) -> torch.Tensor:
+        features = self._extractor(request.audio, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
+        return self._model.model.encoder(features.to(self._model.device, self._model.dtype)).last_hidden_state
+
+    def _continue(self, encoded: torch.Tensor, request: Decode) -> Hypothesis:
+        vocabulary, model = self.vocabulary, self._model
+        pending = vocabulary.decoder_input(request.language, request.prompt, request.prefix)
+        banned = [*vocabulary.suppressed, *request.avoid]
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        probe: dict[int, float] = {}
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        while len(tokens) < request.max_tokens:
+            # By position, because the cache's keyword differs between releases of transformers.
+            step = model.model.decoder(
+                torch.tensor([pending], device=model.device), None, encoded, cache, use_cache=True
+            )
+            states = step.last_hidden_state[0]
+            if request.probe and not tokens:
+                top = model.proj_out(states[pending.index(vocabulary.start)]).float().softmax(-1).topk(PROBE_TOP)
+                probe = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+            scores = model.proj_out(states[-1]).float().log_softmax(-1)
+            scores[banned] = -torch.inf
+            token = int(scores.argmax())
+            if token == vocabulary.end:
+                return Hypothesis(tokens, logprobs, True, probe)
+            tokens.append(token)
+            logprobs.append(float(scores[token]))
+            pending = [token]
+        return Hypothesis(tokens, logprobs, False, probe)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

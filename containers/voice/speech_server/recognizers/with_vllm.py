@@ -1,0 +1,125 @@
+"""Whisper on vLLM's async engine, in process, because its HTTP API cannot force a decoder prefix."""
+
+import asyncio
+import math
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from speech_server.audio import SAMPLE_RATE
+from speech_server.recognizers.base import PROBE_TOP, Decode, Hypothesis
+from speech_server.recognizers.features import LogMel
+from speech_server.recognizers.vocabulary import MAX_TOKENS, Vocabulary
+from speech_server.settings import Settings
+
+# The encoder bounds a GPU's throughput. More decodes than this in one replica would only grow stale in its queue.
+_SLOTS_PER_GPU = 8
+_ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",  # without it vLLM probes an outside address
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads, so it must not fork
+}
+_CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+
+
+def engine_arguments(settings: Settings, *, gpu: bool) -> dict[str, Any]:
+    arguments = {
+        "model": str(settings.model_dir),
+        "served_model_name": settings.model_name,
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "data_parallel_size": settings.data_parallel_size,
+        "max_num_seqs": settings.max_num_seqs,
+        "max_num_batched_tokens": settings.max_num_batched_tokens,
+        "max_model_len": MAX_TOKENS,
+        "limit_mm_per_prompt": {"audio": 1},
+        "mm_processor_cache_gb": 0,  # no two decodes hear the same audio
+        "disable_log_stats": True,
+    }
+    if gpu:
+        return arguments
+    # A CPU without bfloat16 instructions emulates them, several times slower than float32.
+    native_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return arguments | {"dtype": "bfloat16" if native_bfloat16 else "float32", "enforce_eager": True}
+
+
+class VllmRecognizer:
+    def __init__(self, settings: Settings) -> None:
+        gpu = torch.version.cuda is not None
+        for name, value in (_ENVIRONMENT if gpu else _ENVIRONMENT | _CPU_ENVIRONMENT).items():
+            os.environ.setdefault(name, value)
+        from vllm import AsyncEngineArgs  # vLLM reads the environment as it is imported
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.vocabulary = Vocabulary(settings.model_dir)
+        self.slots = settings.data_parallel_size * min(settings.max_num_seqs, _SLOTS_PER_GPU if gpu else 2)
+        self._log_mel = LogMel(settings.model_dir)
+        self._threads = ThreadPoolExecutor(2, "log-mel", initializer=torch.set_num_threads, initargs=(1,))
+        self._engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(settings, gpu=gpu)))
+        self._template: Any = None
+
+    @property
+    def alive(self) -> bool:
+        return not self._engine.errored
+
+    async def render(self, audio: np.ndarray) -> Any:
+        """An engine input made by vLLM's own preprocessing, which has one thread for all requests."""
+        prompt = {
+            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (audio, SAMPLE_RATE)}},
+            "decoder_prompt": {"prompt_token_ids": [self.vocabulary.start]},
+        }
+        return (await self._engine.renderer.render_cmpl_async([prompt]))[0]
+
+    async def prepare(self, audio: np.ndarray, token_ids: list[int], request_id: str) -> Any:
+        """The same input for a fraction of the work: one rendered input, with new features and tokens put in.
+
+        Setting the tokens here also keeps vLLM from putting a start token before a prompt, which ruins the text.
+        """
+        from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems
+
+        if self._template is None:
+            self._template = await self.render(np.zeros(SAMPLE_RATE, np.float32))
+        dtype = self._engine.model_config.dtype
+        features = await asyncio.get_running_loop().run_in_executor(self._threads, self._log_mel, audio, dtype)
+        decoder = self._template["decoder_prompt"] | {
+            "prompt_token_ids": token_ids,
+            "mm_hashes": {"audio": [request_id]},  # the key of vLLM's encoder cache
+            "mm_kwargs": MultiModalKwargsItems.from_hf_inputs(
+                {"input_features": features[None]}, {"input_features": MultiModalFieldConfig.batched("audio")}
+            ),
+        }
+        return {"type": self._template["type"], "encoder_prompt": self._template["encoder_prompt"]} | {
+            "decoder_prompt": decoder
+        }
+
+    async def decode(self, request: Decode) -> Hypothesis:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        vocabulary, request_id = self.vocabulary, uuid.uuid4().hex
+        token_ids = vocabulary.decoder_input(request.language, request.prompt, request.prefix)
+        sampling = SamplingParams(
+            temperature=0,
+            max_tokens=request.max_tokens,
+            logprobs=0,
+            prompt_logprobs=PROBE_TOP if request.probe else None,
+            logit_bias=dict.fromkeys([*vocabulary.suppressed, *request.avoid], -100.0),  # vLLM suppresses none itself
+            stop_token_ids=[vocabulary.end],
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        engine_input = await self.prepare(request.audio, token_ids, request_id)
+        [result] = [output async for output in self._engine.generate(engine_input, sampling, request_id)]
+        completion = result.outputs[0]
+        tokens = [token for token in completion.token_ids if token != vocabulary.end]
+        logprobs = [step[token].logprob for token, step in zip(tokens, completion.logprobs, strict=False)]
+        after_start = result.prompt_logprobs[token_ids.index(vocabulary.start) + 1] if request.probe else {}
+        probe = {token: math.exp(entry.logprob) for token, entry in after_start.items()}
+        return Hypothesis(tokens, logprobs, completion.finish_reason == "stop", probe)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._engine.shutdown()

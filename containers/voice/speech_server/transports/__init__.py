@@ -1,0 +1,1 @@
+"""The three ways in. Each is a thin adapter over a Stream."""
