@@ -1,7 +1,5 @@
 """Shows a transcript as it grows."""
 
-import os
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from sagestream.cli._options import note, printable, progress_bar
+from sagestream.cli._options import note, printable, progress_bar, stdout_is_file
 from sagestream.client.results import Delta, Partial, Reconnecting, Segment, SpeechEvent
 
 
@@ -87,14 +85,10 @@ def live_text(*, words_on_stdout: bool, total_seconds: float | None) -> Iterator
         view: TerminalView | PipeView
         # Words in a pipe may reach this terminal too, as through `tee`, where redrawing would garble them.
         redirected = words_on_stdout and console.stderr
-        if console.is_terminal and not console.is_dumb_terminal and not (redirected and _stdout_is_pipe()):
+        if console.is_terminal and not console.is_dumb_terminal and (not redirected or stdout_is_file()):
             view = TerminalView(console, total_seconds, PipeView(words=True) if redirected else None)
             stack.enter_context(view.live)
         else:
             view = PipeView(words_on_stdout)
         stack.callback(view.finish)
         yield view
-
-
-def _stdout_is_pipe() -> bool:
-    return not stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import stat
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -48,6 +50,16 @@ def endpoint_options(kind: str) -> Callable[[F], F]:
     return decorate
 
 
+def encoding_option(command: F) -> F:
+    return click.option("--encoding", metavar="NAME", help="The table's encoding.  [default: detected]")(command)
+
+
+def table_options(command: F) -> F:
+    return click.option(
+        "--columns", nargs=2, metavar="A B", help="The texts' headings, or column numbers.  [default: detected]"
+    )(encoding_option(command))
+
+
 def connection(kind: str, endpoint: str | None, local: bool, region: str | None, profile: str | None) -> dict[str, Any]:
     """A client's arguments."""
     if local and endpoint:
@@ -74,6 +86,13 @@ def printable(text: str) -> str:
 
 def note(message: str) -> None:
     click.echo(printable(message), err=True)
+
+
+def stdout_is_file() -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    except (OSError, ValueError):
+        return False
 
 
 def check_output(path: Path, *inputs: Path | None) -> None:

@@ -78,6 +78,16 @@ def duration_seconds(path: os.PathLike[str]) -> float | None:
         return container.duration / 1e6 if container.duration else None
 
 
+def take(chunks: Iterator[bytes], limit: int) -> tuple[bytes, bool]:
+    """Reads until `limit` is passed, and says whether that was everything."""
+    taken = bytearray()
+    for chunk in chunks:
+        taken += chunk
+        if len(taken) > limit:
+            return bytes(taken), False
+    return bytes(taken), True
+
+
 def as_wav(pcm: bytes) -> bytes:
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:

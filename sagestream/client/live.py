@@ -47,7 +47,7 @@ class LiveStream:
                             yield event
                     break
                 except SagestreamError as error:
-                    if error.code == "idle":
+                    if error.code == "idle_timeout":
                         # The source has paused, which is no failure. Holding a place meanwhile would waste it.
                         await self._buffer.wait_beyond(self._buffer.sent)
                         self._backoff.reset()

@@ -2,7 +2,7 @@
 
 import base64
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -66,7 +66,7 @@ class _Voice(Client):
 
     async def _transcribe(self, file: AudioFile, settings: Json) -> AsyncGenerator[Transcript, None]:
         chunks = sound.decode(file)
-        start, is_all = await in_thread(lambda: _take(chunks, AudioFormat().bytes_in(_ONE_CALL_SECONDS)))
+        start, is_all = await in_thread(lambda: sound.take(chunks, AudioFormat().bytes_in(_ONE_CALL_SECONDS)))
         if is_all:
             yield await in_thread(lambda: self._transcribe_in_one_call(start, settings))
             return
@@ -132,13 +132,3 @@ class AsyncVoiceClient(_Voice):
 
 def _settings(language: str | None, prompt: str | None) -> Json:
     return {key: value for key, value in (("language", language), ("prompt", prompt)) if value}
-
-
-def _take(chunks: Iterator[bytes], limit: int) -> tuple[bytes, bool]:
-    """Reads until `limit` is passed, and says whether that was everything."""
-    taken = bytearray()
-    for chunk in chunks:
-        taken += chunk
-        if len(taken) > limit:
-            return bytes(taken), False
-    return bytes(taken), True

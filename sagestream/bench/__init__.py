@@ -1,0 +1,1 @@
+"""The load test behind `sagestream bench`. Not a public API."""
