@@ -1,6 +1,9 @@
 .PHONY: demo setup prerequisites setup-engines lint test test-engines lock
 .DELETE_ON_ERROR:
 
+# uv compiles nothing, so without bytecode every run would compile the CDK and torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 # uv does not read pip's settings; a machine that keeps wheels on disk names them in PIP_FIND_LINKS.
 WHEELS := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)")

@@ -1,4 +1,5 @@
 import os
+import sys
 
 from hypothesis import settings
 
@@ -19,8 +20,13 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
+    JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION="1",
     JSII_SILENCE_WARNING_DEPRECATED_NODE_VERSION="1",
 )
+
+# Tests start many processes, and each would otherwise compile the CDK or torch again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import click
 
 from sagestream.local.paths import default_ready_file
+from sagestream.resources import SAMPLE
 
 if TYPE_CHECKING:
     from sagestream.local.rehearsal import Rehearsal
 
 _THINGS_TO_TRY = {
-    "voice": ["transcribe FILE --realtime --endpoint", "playground --voice"],
-    "triton": ["similarity 今天天气很好 今天是个好天气 --endpoint", "playground --triton"],
+    "voice": f"transcribe {shlex.quote(str(SAMPLE))} --realtime",
+    "triton": "similarity 今天天气很好 今天是个好天气",
 }
 
 
@@ -66,5 +67,6 @@ def _describe(kind: str, rehearsal: "Rehearsal") -> None:
     for name, value in facts.items():
         click.echo(f"    {name:<14} {value}")
     click.echo("Try, in another terminal:")
-    for example in _THINGS_TO_TRY[kind]:
-        click.echo(f"    sagestream {example} {shlex.quote(str(rehearsal.ready_file))}")
+    is_default, path = rehearsal.ready_file == default_ready_file(kind), shlex.quote(str(rehearsal.ready_file))
+    click.echo(f"    sagestream {_THINGS_TO_TRY[kind]} {'--local' if is_default else f'--endpoint {path}'}")
+    click.echo(f"    sagestream playground {'--local' if is_default else f'--{kind} {path}'}")

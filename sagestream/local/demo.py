@@ -12,8 +12,7 @@ from sagestream.local.launch import Options, RehearsalError
 from sagestream.local.progress import console
 from sagestream.local.rehearsal import rehearse
 from sagestream.local.stopping import stop_on_signals
-
-SAMPLE = Path(__file__).parents[1] / "samples" / "speech.flac"
+from sagestream.resources import SAMPLE
 
 
 @click.command()
@@ -43,7 +42,10 @@ def main(audio: str) -> None:
 def _check_is_audio(recording: Path) -> None:
     """Fails now rather than after the endpoint has started."""
     try:
-        with recording.open("rb") as file, av.open(file, "r") as container:
+        with (
+            recording.open("rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+        ):
             if container.streams.audio:
                 return
         cause = "it has no sound"

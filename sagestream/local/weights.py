@@ -26,7 +26,7 @@ def stage(manifests: Mapping[str, Path], use: Mapping[str, str] | None = None) -
             for line in stager.stderr:
                 if cause or line.startswith("ERROR: "):
                     cause += line.removeprefix("ERROR: ")
-                elif line.strip():
+                elif line.strip() and not line.startswith("  staged "):  # One line for each file is enough.
                     progress.console.print(f"    {line.rstrip()}", style="dim")
             location = stager.stdout.read().strip()
         except BaseException:

@@ -1,0 +1,93 @@
+"""Starting, watching and stopping a container's process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from sagestream.local.container import Container
+from sagestream.local.launch import Launch, RehearsalError
+
+# Starts a child that ignores SIGTERM, prints its environment, and is healthy from the second ping on.
+SERVER = """
+import http.server, os, subprocess
+child = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"])
+print(child.pid, dict(os.environ), flush=True)
+statuses = iter([503])
+class Ping(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(next(statuses, 200))
+        self.end_headers()
+http.server.HTTPServer((os.environ["BIND_HOST"], int(os.environ["SAGEMAKER_BIND_TO_PORT"])), Ping).serve_forever()
+"""
+
+
+@pytest.fixture
+def running(tmp_path):
+    def make(program, startup_seconds=60):
+        launch = Launch([sys.executable, "-c", program], {"MAX_STREAMS": "7"})
+        made.append(Container(launch, log_file=tmp_path / "log", startup_seconds=startup_seconds))
+        made[-1].start()
+        return made[-1]
+
+    made = []
+    yield make
+    for container in made:
+        container.stop(signal.SIGKILL)
+
+
+def ends(pid):
+    for _ in range(600):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+        if not state or state.startswith("Z"):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def test_start_waits_for_a_healthy_ping_and_restart_keeps_the_address(running):
+    container = running(SERVER)
+    first = container.pid
+    container.restart()
+    assert container.pid != first
+    assert urllib.request.urlopen(f"{container.url}/ping").status == 200
+
+
+def test_the_container_gets_the_models_environment_but_no_aws_credentials(running):
+    log = running(SERVER).log_file.read_text()
+    assert "'MAX_STREAMS': '7'" in log
+    assert os.environ["AWS_ACCESS_KEY_ID"] and "AWS_ACCESS_KEY_ID" not in log
+
+
+def test_stopping_leaves_no_child_behind(running):
+    container = running(SERVER)
+    container.stop()
+    assert ends(int(container.log_file.read_text().split()[0]))
+
+
+def test_the_container_ends_even_if_the_rehearsal_is_killed(tmp_path):
+    rehearsal = f"""
+import os, pathlib, sys
+from sagestream.local import container
+container.SIGKILL_AFTER_SECONDS = 0
+launch = container.Launch([sys.executable, "-c", {SERVER!r}], {{}})
+container.Container(launch, log_file=pathlib.Path("log").absolute(), startup_seconds=60).start()
+os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", rehearsal], cwd=tmp_path).returncode == -signal.SIGKILL
+    assert ends(int(Path(tmp_path, "log").read_text().split()[0]))
+
+
+def test_a_container_that_exits_is_reported_with_the_end_of_its_log(running):
+    with pytest.raises(RehearsalError, match=r"(?s)exited with status 1.*no weights here"):
+        running("raise SystemExit('no weights here')")
+
+
+def test_a_container_that_never_answers_is_given_up_on(running):
+    with pytest.raises(RehearsalError, match=r"did not answer /ping within 0\.3 s"):
+        running("import time; time.sleep(600)", startup_seconds=0.3)
