@@ -1,0 +1,1 @@
+"""The speech server's benchmarks: `python -m benchmarks.voice --help`."""
