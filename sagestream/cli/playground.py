@@ -1,0 +1,75 @@
+"""`sagestream playground`: serves one page on loopback for trying the endpoints."""
+
+import errno
+import socket
+from contextlib import suppress
+
+import click
+
+from sagestream.cli._options import aws_options, friendly_errors
+from sagestream.client.endpoint import locate
+from sagestream.local.paths import default_ready_file
+
+DEFAULT_PORT = 8765
+_LOOPBACK = "127.0.0.1"
+_MAX_FRAME_BYTES = 1 << 20
+
+
+@click.command()
+@click.option("--voice", metavar="NAME|READY_FILE", help="The speech endpoint.")
+@click.option("--triton", metavar="NAME|READY_FILE", help="The similarity and picture endpoint.")
+@click.option("--local", is_flag=True, help="Call the running `sagestream local voice` and `sagestream local triton`.")
+@click.option("--port", type=click.IntRange(0, 65535), help=f"[default: {DEFAULT_PORT}, or a free one if it is taken]")
+@click.option("--open", "open_browser", is_flag=True, help="Open the page in the default browser.")
+@aws_options
+def command(
+    voice: str | None,
+    triton: str | None,
+    local: bool,
+    port: int | None,
+    open_browser: bool,
+    region: str | None,
+    profile: str | None,
+) -> None:
+    """Try the endpoints in a web page: live captions, similarity, and questions about a picture.
+
+    Without --local, an endpoint that is not named is the one in $SAGESTREAM_VOICE_ENDPOINT or
+    $SAGESTREAM_TRITON_ENDPOINT, else the deployed one with the default name.
+    """
+    import uvicorn
+
+    from sagestream.playground.app import make_app
+    from sagestream.playground.endpoints import Endpoints
+
+    with friendly_errors():
+        locate(voice, "voice")
+        locate(triton, "triton")
+    endpoints = Endpoints(
+        voice or (default_ready_file("voice") if local else None),
+        triton or (default_ready_file("triton") if local else None),
+        region=region,
+        profile=profile,
+    )
+    config = uvicorn.Config(
+        make_app(endpoints), log_level="warning", ws_max_size=_MAX_FRAME_BYTES, timeout_graceful_shutdown=2
+    )
+    with _listen(port) as listener, suppress(KeyboardInterrupt):
+        url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}/"
+        click.echo(f"The playground is at {url} (Ctrl-C stops it)")
+        for kind, description in endpoints.describe().items():
+            click.echo(f"    {kind:<7} {description}")
+        if open_browser:
+            click.launch(url)
+        uvicorn.Server(config).run([listener])
+
+
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server((_LOOPBACK, DEFAULT_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return _listen(0)
+        cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise click.ClickException(
+            f"Cannot listen on port {port}: {cause}. Give another, or leave --port out."
+        ) from None

@@ -1,0 +1,1 @@
+"""One local web page for trying the endpoints. Not a public API."""

@@ -1,0 +1,55 @@
+"""The files of a new CDK app: this project's own app, stacks and environments, set to use the installed library."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from sagestream.extras import requirement
+from sagestream.resources import ROOT
+
+PYTHON_POINTER = ".cdk-python"
+# A team mate's clone has no pointer, so the command must also find a .venv or an activated environment.
+_APP_COMMAND = (
+    f'for python in .venv/bin/python "$(cat {PYTHON_POINTER} 2>/dev/null)" python3; '
+    'do command -v "$python" >/dev/null && break; done; '
+    'JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION=1 "$python" app.py'
+)
+_README = """\
+# Speech and vision endpoints
+
+An AWS CDK app made by `sagestream init`. The settings are in `environments/`; the stacks are in `stacks/`.
+
+```sh
+npm ci
+npx cdk synth                                   # both stacks; needs no AWS account
+sagestream local voice                          # rehearse on this machine
+npx cdk deploy VoiceStreamingStack -c env=dev   # after `npx cdk bootstrap`; the GPU is billed by the hour
+npx cdk destroy VoiceStreamingStack -c env=dev
+```
+
+In a new clone, first run `python3 -m venv .venv && .venv/bin/pip install -r requirements.txt`.
+"""
+
+
+def essential_files() -> dict[Path, bytes]:
+    """What the app cannot work without."""
+    sources = [ROOT / name for name in ("app.py", "package.json", "package-lock.json")]
+    sources += [*sorted(ROOT.glob("stacks/*.py")), *sorted(ROOT.glob("environments/*.*"))]
+    files = {source.relative_to(ROOT): source.read_bytes() for source in sources}
+    cdk = json.loads((ROOT / "cdk.json").read_text(encoding="utf-8"))
+    cdk["app"] = "python app.py" if os.name == "nt" else _APP_COMMAND
+    return files | {
+        Path("cdk.json"): json.dumps(cdk, indent=2).encode() + b"\n",
+        Path(PYTHON_POINTER): os.fsencode(sys.executable) + b"\n",
+    }
+
+
+def customary_files() -> dict[Path, bytes]:
+    """What a new repository may have already."""
+    ignored = [".venv/", PYTHON_POINTER, "node_modules/", "cdk.out/", "__pycache__/"]
+    return {
+        Path("README.md"): _README.encode(),
+        Path(".gitignore"): "".join(f"{line}\n" for line in ignored).encode(),
+        Path("requirements.txt"): f"{requirement()}\n".encode(),
+    }

@@ -1,0 +1,131 @@
+"""The page in real Chromium, through the real command, client and stand-in."""
+
+import re
+from pathlib import Path
+
+import pytest
+import skimage
+from playwright.sync_api import expect
+
+from tests.playground.conftest import playground
+from tests.playground.scripted import STAGES
+from tests.support.rehearsal import SAMPLE, SAMPLE_TEXT, word_error_rate
+
+CAT = Path(skimage.data_dir, "chelsea.png")
+
+
+def committed(page):
+    return " ".join(page.locator("#transcript .committed").all_inner_texts())
+
+
+def test_the_microphone_is_captioned_with_tentative_words_told_apart(page, url):
+    page.context.grant_permissions(["microphone"])
+    page.goto(url)
+    expect(page.locator("#endpoint")).to_have_text("voice-streaming-vllm · rehearsal")
+    # Tentative words come and go faster than a test can look, so the page notes how it drew them.
+    page.evaluate("""() => new MutationObserver(() => {
+        const words = document.querySelector("#transcript .tentative");
+        if (words?.textContent) window.colours = [words, words.previousSibling].map((each) => getComputedStyle(each).color);
+    }).observe(document.getElementById("transcript"), {subtree: true, childList: true})""")
+    page.get_by_role("button", name="Use the microphone").click()
+    expect(page.locator("#transcript .committed", has_text="mountains").first).to_be_visible()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#status")).to_have_text("Done")
+    tentative_colour, committed_colour = page.evaluate("window.colours")
+    assert tentative_colour != committed_colour
+    expect(page.locator("#transcript .tentative")).to_have_count(0)
+
+
+def test_a_file_is_captioned_to_its_last_word(page, url):
+    page.goto(url)
+    page.locator("#audio-file").set_input_files(SAMPLE)
+    expect(page.locator("#status")).to_have_text("Done")
+    assert word_error_rate(SAMPLE_TEXT, committed(page)) <= 0.08
+
+
+def test_a_file_that_is_not_audio_is_named(page, url):
+    page.goto(url)
+    page.locator("#audio-file").set_input_files(CAT)
+    expect(page.locator("#captions-error")).to_contain_text("no audio in chelsea.png")
+    expect(page.locator("#record")).to_be_enabled()
+
+
+def test_a_forbidden_microphone_is_explained(page, url):
+    page.goto(url)
+    page.locator("#record").click()
+    expect(page.locator("#captions-error")).to_contain_text("Allow it for this page")
+
+
+def test_a_rehearsal_that_is_not_running_is_named(page, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with playground("--local") as url:
+        page.goto(url)
+        page.get_by_role("button", name="Play the sample").click()
+        expect(page.locator("#captions-error")).to_contain_text("Start `sagestream local voice`")
+
+
+def test_each_verdict_is_written_under_a_seal_with_the_score(page, url, triton):
+    page.goto(url)
+    page.get_by_role("link", name="文墨共鸣").click()
+    page.get_by_label("上句").fill("今天天气很好")
+    page.get_by_label("下句").fill("今天是个好天气")
+    for score, verdict, written in [
+        (0.93, "equivalent", "异曲同工"),
+        (0.71, "similar", "意趣相投"),
+        (0.52, "related", "各有所长"),
+        (0.04, "different", "云泥之别"),
+    ]:
+        triton.reply = 200, {"results": [{"score": score, "verdict": verdict, "truncated": False}]}
+        page.get_by_role("button", name="品鉴").click()
+        expect(page.locator("#verdict")).to_have_text(written)
+        expect(page.locator(".seal")).to_contain_text(str(score))
+    assert triton.asked == {"pairs": [["今天天气很好", "今天是个好天气"]]}
+    assert page.evaluate("[...document.fonts].map((font) => font.status)") == ["loaded"]
+    page.get_by_label("下句").fill("另一句")
+    expect(page.locator("#verdict")).to_be_empty()
+
+
+def test_the_containers_own_error_is_shown(page, url, triton):
+    triton.reply = 404, {"error": "The similarity model is <b>switched off</b>.", "code": "model_disabled"}
+    page.goto(url + "#similarity")
+    page.get_by_role("button", name="品鉴").click()
+    expect(page.locator("#similarity-error")).to_have_text("The similarity model is <b>switched off</b>.")
+
+
+def test_the_stages_fill_in_as_they_arrive_and_stay_text(page, url, triton):
+    triton.may_conclude.clear()
+    page.goto(url + "#picture")
+    page.locator("#image-file").set_input_files(CAT)
+    page.get_by_role("button", name="Ask", exact=True).click()
+    expect(page.locator("#stages p")).to_have_text([*list(STAGES.values())[:3], ""])
+    triton.may_conclude.set()
+    expect(page.locator("#stages p")).to_have_text(list(STAGES.values()))
+    expect(page.locator("#ending")).to_contain_text("token cap")
+
+
+def test_a_file_that_is_not_a_picture_is_explained(page, url):
+    page.goto(url + "#picture")
+    page.locator("#image-file").set_input_files(SAMPLE)
+    page.get_by_role("button", name="Ask", exact=True).click()
+    expect(page.locator("#picture-error")).to_contain_text("not a picture")
+
+
+@pytest.mark.parametrize("view", ["captions", "similarity", "picture"])
+def test_each_view_fits_a_narrow_window(page, url, view):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(f"{url}#{view}")
+    expect(page.locator(f"[data-view={view}]")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.engines
+def test_real_triton_scores_a_pair_and_answers_a_question(page, triton_rehearsal):
+    with playground("--triton", triton_rehearsal.ready_file) as url:
+        page.goto(url + "#similarity")
+        page.get_by_role("button", name="品鉴").click()
+        expect(page.locator("#score")).to_have_text(re.compile(r"[01]\.\d\d"))
+        page.get_by_role("link", name="Ask a picture").click()
+        page.locator("#image-file").set_input_files(CAT)
+        page.get_by_label("Question").fill("What animal is this? Answer in one word.")
+        page.get_by_role("button", name="Ask", exact=True).click()
+        expect(page.locator("[data-stage=conclusion] p")).to_contain_text("cat", ignore_case=True)
