@@ -1,0 +1,77 @@
+"""`sagestream doctor`"""
+
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from sagestream.doctor import Finding
+
+_KINDS = {"voice": "voice", "triton": "triton", "voicestreamingstack": "voice", "tritoninferencestack": "triton"}
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red", "unknown": "cyan"}
+# Reasons and logs are other people's text, and must not steer the terminal.
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+
+
+@click.command()
+@click.argument("stacks", nargs=-1, metavar="[voice|triton]...")
+@click.option("-c", "--context", "pairs", multiple=True, metavar="KEY=VALUE", help="A setting, as for `cdk deploy`.")
+@click.option("--profile", help="The AWS profile to use.")
+def command(stacks: tuple[str, ...], pairs: tuple[str, ...], profile: str | None) -> None:
+    """Check an account before a deploy, or explain a failed one. It only reads.
+
+    Run it in the app's folder, with the -c options that you deploy with. It exits with 1 if it finds a problem;
+    warnings, and checks that you are not permitted to make, do not count.
+    """
+    import boto3
+    from botocore.exceptions import BotoCoreError
+
+    from sagestream.config import SettingsError, load_settings, parse_overrides
+    from sagestream.doctor import STACK_IDS, examine
+    from sagestream.doctor.access import DEFAULT_QUALIFIER
+
+    if unknown := [stack for stack in stacks if stack.lower() not in _KINDS]:
+        raise click.BadParameter(f"{unknown[0]!r} is neither voice nor triton.")
+    kinds = list(dict.fromkeys(_KINDS[stack.lower()] for stack in stacks)) or list(STACK_IDS)
+    try:
+        context = _app_context() | parse_overrides(pairs)
+        settings = load_settings(context)
+        # The CDK reads AWS_REGION first, and boto3 does not read it at all.
+        session = boto3.Session(profile_name=profile, region_name=os.environ.get("AWS_REGION") or None)
+    except (SettingsError, BotoCoreError) as error:
+        raise click.ClickException(str(error)) from None
+
+    counts: Counter[str] = Counter()
+    last_heading = None
+    qualifier = context.get("@aws-cdk/core:bootstrapQualifier", DEFAULT_QUALIFIER)
+    for heading, finding in examine(settings, session, kinds, qualifier):
+        if heading != last_heading:
+            click.secho(f"\n{heading}" if last_heading else heading, bold=True)
+            last_heading = heading
+        _show(finding)
+        counts[finding.status] += 1
+    click.echo(f"\nProblems: {counts['problem']}. Warnings: {counts['warning']}. Unknown: {counts['unknown']}.")
+    raise SystemExit(1 if counts["problem"] else 0)
+
+
+def _app_context() -> dict[str, Any]:
+    """Settings in cdk.json reach a deploy, so they must reach its checks."""
+    path = Path("cdk.json")
+    try:
+        return dict(json.loads(path.read_bytes()).get("context", {})) if path.is_file() else {}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise click.ClickException(f"{path.resolve()} is not a JSON object with a `context` object: {error}") from None
+
+
+def _show(finding: "Finding") -> None:
+    label = click.style(f"{finding.status:<8}", fg=_COLOURS[finding.status])
+    click.echo(f"  {label} {finding.check}: {_CONTROL.sub(' ', finding.detail)}")
+    for line in finding.excerpt:
+        click.echo(f"{'':<11}| {_CONTROL.sub('', line)}")
+    if finding.fix:
+        click.echo(f"{'':<11}Fix: {finding.fix}")

@@ -1,0 +1,52 @@
+"""Read-only checks of an AWS account: what would make a deploy fail, and why the last one did."""
+
+from collections.abc import Iterator, Sequence
+
+import boto3
+
+from sagestream.config import Settings
+from sagestream.doctor import access, failed_deploy, names, quotas, references
+from sagestream.doctor.account import Account, Deployment
+from sagestream.doctor.findings import Finding, Status, guarded
+
+__all__ = ["STACK_IDS", "Finding", "Status", "examine"]
+
+STACK_IDS = {"voice": "VoiceStreamingStack", "triton": "TritonInferenceStack"}
+
+
+def examine(
+    settings: Settings, session: boto3.Session, kinds: Sequence[str], qualifier: str = access.DEFAULT_QUALIFIER
+) -> Iterator[tuple[str, Finding]]:
+    """Each finding as soon as it is known, with the heading that it belongs under."""
+    account = Account(session, settings.region or session.region_name)
+    basics = [access.check_region(account), *guarded("credentials", access.check_credentials(account, settings))]
+    yield from (("Account", finding) for finding in basics)
+    if any(finding.status is Status.PROBLEM for finding in basics):
+        return
+
+    deployments = [
+        Deployment(
+            kind=kind,
+            stack_name=settings.stack_name(STACK_IDS[kind]),
+            endpoint_name=settings.endpoint_name(getattr(settings, kind)),
+            endpoint=getattr(settings, kind),
+        )
+        for kind in kinds
+    ]
+    for findings in (
+        guarded("bootstrap", access.check_bootstrap(account, qualifier)),
+        references.check_shared(account, settings),
+        guarded("build quota", quotas.check_builds(account, deployments)),
+    ):
+        yield from (("Account", finding) for finding in findings)
+
+    fleet_quotas = quotas.FleetQuotas(account, deployments)
+    for deployment in deployments:
+        for findings in (
+            guarded("stack", names.check_stack(account, deployment)),
+            guarded("endpoint name", names.check_endpoint_name(account, deployment)),
+            guarded("instance quota", fleet_quotas.check(deployment)),
+            references.check_endpoint(account, settings, deployment),
+            guarded("last deploy", failed_deploy.explain(account, deployment)),
+        ):
+            yield from ((deployment.stack_name, finding) for finding in findings)

@@ -1,0 +1,50 @@
+"""The account under examination, and one stack in it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+from sagestream.config import EndpointSettings
+
+Json = dict[str, Any]
+
+# Service Quotas allows few calls a second, and SageMaker's quotas fill some twenty pages.
+_CONFIG = Config(connect_timeout=5, read_timeout=20, retries={"mode": "standard", "max_attempts": 4})
+
+
+@dataclass(frozen=True)
+class Deployment:
+    kind: str
+    stack_name: str
+    endpoint_name: str
+    endpoint: EndpointSettings
+
+
+class Account:
+    def __init__(self, session: boto3.Session, region: str | None) -> None:
+        self.session, self.region = session, region
+        self.id: str | None = None
+        self._clients: dict[tuple[str, str | None], Any] = {}
+
+    def client(self, service: str, region: str | None = None) -> Any:
+        key = (service, region or self.region)
+        if key not in self._clients:
+            self._clients[key] = self.session.client(service, region_name=key[1], config=_CONFIG)
+        return self._clients[key]
+
+    def items(self, service: str, operation: str, key: str, **request: Any) -> Iterator[Json]:
+        """Across every page of the reply, fetched only as far as it is read."""
+        for page in self.client(service).get_paginator(operation).paginate(**request):
+            yield from page.get(key, [])
+
+    def stack(self, name: str) -> Json | None:
+        try:
+            return dict(self.client("cloudformation").describe_stacks(StackName=name)["Stacks"][0])
+        except ClientError as error:
+            if "does not exist" in str(error):
+                return None
+            raise

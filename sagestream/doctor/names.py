@@ -1,0 +1,59 @@
+"""Whether the stack can take a deploy, and whether its names are free or its own."""
+
+from collections.abc import Iterator
+
+from botocore.exceptions import ClientError
+
+from sagestream.doctor.account import Account, Deployment
+from sagestream.doctor.findings import Finding, Status
+
+_NEVER_DEPLOYED = ("ROLLBACK_COMPLETE", "REVIEW_IN_PROGRESS", "CREATE_FAILED")
+_STUCK = {
+    "UPDATE_ROLLBACK_FAILED": "Remove the cause, then run `npx cdk rollback`.",
+    "ROLLBACK_FAILED": "Remove the cause, then run `npx cdk destroy` and deploy again.",
+    "DELETE_FAILED": "Remove the cause, then run `npx cdk destroy` again.",
+}
+
+
+def check_stack(account: Account, deployment: Deployment) -> Iterator[Finding]:
+    stack = account.stack(deployment.stack_name)
+    status = stack["StackStatus"] if stack else None
+    if status is None:
+        yield Finding(Status.OK, "stack", "The name is free.")
+    elif status in _STUCK:
+        yield Finding(Status.PROBLEM, "stack", f"It is in {status}, and takes no deploy.", _STUCK[status])
+    elif status in _NEVER_DEPLOYED:
+        yield Finding(Status.OK, "stack", f"It is in {status}; the next deploy starts afresh.")
+    elif status.endswith("_IN_PROGRESS"):
+        yield Finding(Status.WARNING, "stack", f"It is in {status}.", "Wait for that to finish.")
+    elif _endpoints_of(account, deployment.stack_name):
+        yield Finding(Status.OK, "stack", f"It is in {status}; a deploy updates it.")
+    else:
+        detail = "A stack of this name holds no endpoint, so it is another app's. A deploy would delete its resources."
+        yield Finding(Status.PROBLEM, "stack", detail, "Give this environment a `name`, or use -c env=NAME.")
+
+
+def check_endpoint_name(account: Account, deployment: Deployment) -> Iterator[Finding]:
+    name = deployment.endpoint_name
+    try:
+        account.client("sagemaker").describe_endpoint(EndpointName=name)
+    except ClientError as error:
+        if "Could not find" not in str(error):
+            raise
+        yield Finding(Status.OK, "endpoint name", f"{name} is free.")
+        return
+    if account.stack(deployment.stack_name) and name.lower() in _endpoints_of(account, deployment.stack_name):
+        yield Finding(Status.OK, "endpoint name", f"{name} belongs to this stack.")
+    else:
+        fix = f"Set {deployment.kind}.endpoint_name, or delete that endpoint if nothing uses it."
+        yield Finding(Status.PROBLEM, "endpoint name", f"{name} exists outside this stack.", fix)
+
+
+def _endpoints_of(account: Account, stack_name: str) -> set[str]:
+    """In lower case: a physical id is the endpoint's ARN, and SageMaker ignores case in names."""
+    resources = account.items("cloudformation", "list_stack_resources", "StackResourceSummaries", StackName=stack_name)
+    return {
+        resource.get("PhysicalResourceId", "").rpartition("/")[2].lower()
+        for resource in resources
+        if resource["ResourceType"] == "AWS::SageMaker::Endpoint" and resource["ResourceStatus"] != "DELETE_COMPLETE"
+    }

@@ -1,0 +1,139 @@
+"""Whether what the settings name exists and can be used. Secrets are described, never read."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from botocore.exceptions import ClientError
+
+from sagestream.config import Settings, TritonSettings
+from sagestream.doctor.account import Account, Deployment
+from sagestream.doctor.findings import Finding, Status, error_code, guarded
+
+MAX_OBJECTS = 20_000
+_DOCKER_SCHEMA_2 = "application/vnd.docker.distribution.manifest.v2+json"
+
+Fault = tuple[Status, str, str]
+"""What is wrong, and its fix."""
+
+
+def check_shared(account: Account, settings: Settings) -> Iterator[Finding]:
+    yield from _check(account, "kms_key_arn", settings.kms_key_arn, _key)
+    yield from _check(account, "permissions_boundary", settings.permissions_boundary, _policy)
+    yield from _check(account, "alarm_topic_arn", settings.alarm_topic_arn, _topic)
+    for role in settings.invoker_role_arns:
+        yield from _check(account, "invoker_role_arns", role, _role)
+    if vpc := settings.vpc:
+        yield from _check(account, "vpc.subnet_ids", ", ".join(vpc.subnet_ids), _subnets)
+        yield from _check(account, "vpc.security_group_ids", ", ".join(vpc.security_group_ids), _security_groups)
+
+
+def check_endpoint(account: Account, settings: Settings, deployment: Deployment) -> Iterator[Finding]:
+    kind, endpoint = deployment.kind, deployment.endpoint
+    secret = partial(_secret, key_arn=settings.kms_key_arn)
+    folders = []
+    if isinstance(endpoint, TritonSettings):
+        folders = [f"{name}/" for name in ("similarity", "vlm") if getattr(endpoint, name).enabled]
+    yield from _check(account, f"{kind}.image.uri", endpoint.image.uri, _image)
+    yield from _check(account, f"{kind}.image.registry_secret", endpoint.image.registry_secret, secret)
+    yield from _check(account, f"{kind}.weights.s3_uri", endpoint.weights.s3_uri, partial(_prefix, folders=folders))
+    yield from _check(account, f"{kind}.weights.hub_token_secret", endpoint.weights.hub_token_secret, secret)
+
+
+def _check(
+    account: Account, key: str, value: str | None, inspect: Callable[[Account, str], Fault | None]
+) -> Iterator[Finding]:
+    def findings(value: str) -> Iterator[Finding]:
+        try:
+            fault = inspect(account, value)
+        except ClientError as error:
+            if not any(word in error_code(error) for word in ("NotFound", "NoSuch", "404")):
+                raise
+            fault = Status.PROBLEM, "does not exist", f"Create it, or correct {key}. The region is {account.region}."
+        yield Finding(fault[0], key, f"{value} {fault[1]}.", fault[2]) if fault else Finding(Status.OK, key, value)
+
+    return guarded(key, findings(value) if value else ())
+
+
+def _secret(account: Account, name: str, *, key_arn: str | None) -> Fault | None:
+    region = name.split(":")[3] if name.startswith("arn:") else None
+    secret = account.client("secretsmanager", region).describe_secret(SecretId=name)
+    if "DeletedDate" in secret:
+        return Status.PROBLEM, "is scheduled for deletion", "Restore it with `aws secretsmanager restore-secret`."
+    if not any("AWSCURRENT" in stages for stages in secret.get("VersionIdsToStages", {}).values()):
+        return Status.PROBLEM, "has no value", "Store one with `aws secretsmanager put-secret-value`."
+    key = secret.get("KmsKeyId") or "alias/aws/secretsmanager"
+    if not key.endswith("alias/aws/secretsmanager") and not (key_arn or "").endswith(key):
+        fix = "Encrypt it with the default key or with kms_key_arn, or let its key's policy admit the build's role."
+        return Status.WARNING, f"is encrypted with {key}, which the build is not granted", fix
+    return None
+
+
+def _prefix(account: Account, uri: str, *, folders: list[str]) -> Fault | None:
+    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    headers = account.client("s3").head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]
+    if (region := headers.get("x-amz-bucket-region", account.region)) != account.region:
+        return Status.PROBLEM, f"is in {region}", f"Copy it to a bucket in {account.region}."
+    objects = account.items("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
+    keys = [item["Key"] for item in islice(objects, MAX_OBJECTS + 1)]
+    if len(keys) > MAX_OBJECTS:
+        return Status.WARNING, f"holds over {MAX_OBJECTS:,} objects", "Every instance downloads all of them: narrow it."
+    if all(key.endswith("/") for key in keys):
+        return Status.PROBLEM, "holds no files", "Upload the model's files there, or correct the URI."
+    if marker := next((key for key in keys if key.endswith("/")), None):
+        return Status.PROBLEM, f"holds the folder marker {marker}", "Delete that one object, with `aws s3api`."
+    if all(key.endswith((".tar.gz", ".tgz", ".zip")) for key in keys):
+        return Status.PROBLEM, "holds only an archive", "Upload the model's files unpacked."
+    if missing := [folder for folder in folders if not any(key.startswith(prefix + folder) for key in keys)]:
+        return Status.PROBLEM, f"has no {missing[0]} folder", "Add that model, or switch it off."
+    return None
+
+
+def _image(account: Account, uri: str) -> Fault | None:
+    host, _, path = uri.partition("/")
+    owner, _, _, region, *_ = host.split(".")
+    if region != account.region:
+        return Status.PROBLEM, f"is in {region}", f"Copy it to a repository in {account.region}."
+    name, _, digest = path.partition("@")
+    repository, _, tag = name.partition(":")
+    image = {"imageDigest": digest} if digest else {"imageTag": tag or "latest"}
+    reply = account.client("ecr").describe_images(registryId=owner, repositoryName=repository, imageIds=[image])
+    if (media_type := reply["imageDetails"][0].get("imageManifestMediaType")) != _DOCKER_SCHEMA_2:
+        fix = "Build it with `docker buildx build --platform linux/amd64 --provenance=false --output type=docker`."
+        return Status.PROBLEM, f"has a manifest of type {media_type}, and SageMaker needs Docker schema 2", fix
+    return None
+
+
+def _key(account: Account, arn: str) -> Fault | None:
+    if (region := arn.split(":")[3]) != account.region:
+        return Status.PROBLEM, f"is in {region}", f"Use a key in {account.region}."
+    state = account.client("kms").describe_key(KeyId=arn)["KeyMetadata"]["KeyState"]
+    return None if state == "Enabled" else (Status.PROBLEM, f"is in the state {state}", "Enable it, or use another.")
+
+
+def _policy(account: Account, policy: str) -> Fault | None:
+    if not policy.startswith("arn:"):
+        if account.id is None:
+            return Status.UNKNOWN, "was not checked: the account's id is unknown", ""
+        policy = f"arn:{account.client('iam').meta.partition}:iam::{account.id}:policy/{policy}"
+    account.client("iam").get_policy(PolicyArn=policy)
+    return None
+
+
+def _topic(account: Account, arn: str) -> None:
+    account.client("sns", arn.split(":")[3]).get_topic_attributes(TopicArn=arn)
+
+
+def _role(account: Account, arn: str) -> None:
+    account.client("iam").get_role(RoleName=arn.rpartition("/")[2])
+
+
+def _subnets(account: Account, ids: str) -> Fault | None:
+    subnets = account.client("ec2").describe_subnets(SubnetIds=ids.split(", "))["Subnets"]
+    if len({subnet["AvailabilityZone"] for subnet in subnets}) < 2:
+        return Status.PROBLEM, "are all in one zone", "Name subnets in two zones or more."
+    return None
+
+
+def _security_groups(account: Account, ids: str) -> None:
+    account.client("ec2").describe_security_groups(GroupIds=ids.split(", "))
