@@ -1,0 +1,62 @@
+import os
+from pathlib import Path
+
+import torch
+
+from triton_steps import backend, pictures
+from triton_steps.generation import Generator, Progress
+from triton_steps.leases import Leases
+from triton_steps.prompts import load_processor
+
+
+class Caller:
+    """One Triton request, as the generator sees it."""
+
+    def __init__(self, request: backend.Request, leases: Leases) -> None:
+        self.picture = pictures.unpack(backend.array(request, "PICTURE").item())
+        (self.prompt,) = backend.texts(request, "PROMPT")
+        self.max_tokens = int(backend.array(request, "TOKEN_BUDGET").item())
+        self._id = request.request_id()
+        self._sender = request.get_response_sender()
+        self._leases = leases
+
+    def has_left(self) -> bool:
+        return self._sender.is_cancelled() or self._leases.has_ended(self._id)
+
+    def report(self, progress: Progress) -> None:
+        response = backend.response(
+            TEXT=[progress.text],
+            FINISH_REASON=[progress.finish_reason],
+            PROMPT_TOKENS=[progress.prompt_tokens],
+            COMPLETION_TOKENS=[progress.completion_tokens],
+        )
+        self._sender.send(response)
+
+    def close(self, error: str | None) -> None:
+        self._sender.send(backend.failure(error) if error else None, flags=backend.FINAL)
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        parameters = backend.parameters(args)
+        self.device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
+        if self.device == "cpu":
+            torch.set_num_threads(int(parameters["cpu_threads"]))
+        else:
+            torch.cuda.set_device(self.device)
+        processor = load_processor(parameters["weights"], parameters["processor_options"])
+        self.generator = Generator(parameters["weights"], processor, self.device)
+        self.leases = Leases(Path(parameters["leases"]))
+
+    def execute(self, requests: list[backend.Request]) -> None:
+        self.generator.answer([Caller(request, self.leases) for request in requests])
+        if self.device != "cpu":
+            self.exit_if_the_gpu_is_lost()
+
+    def exit_if_the_gpu_is_lost(self) -> None:
+        """After a CUDA fault every later call fails. Ending this process ends the container, which gets replaced."""
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            print(f"{self.device} is unusable: {error}", flush=True)
+            os._exit(1)

@@ -1,0 +1,24 @@
+from triton_steps import backend, pictures
+from triton_steps.prompts import PromptBuilder, load_processor
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        parameters = backend.parameters(args)
+        self.prompts = PromptBuilder(load_processor(parameters["weights"], parameters["processor_options"]))
+        self.max_tokens = int(parameters["max_tokens"])
+
+    def execute(self, requests: list[backend.Request]) -> list[backend.Response]:
+        return [self.prepare(request) for request in requests]
+
+    def prepare(self, request: backend.Request) -> backend.Response:
+        try:
+            picture = pictures.normalize(backend.array(request, "IMAGE").item())
+        except pictures.BadImageError as error:
+            return backend.failure(f"{pictures.BAD_IMAGE}{error}")
+        wanted = backend.array(request, "MAX_TOKENS").item() if backend.has(request, "MAX_TOKENS") else self.max_tokens
+        return backend.response(
+            PICTURE=[pictures.pack(picture)],
+            PROMPT=[self.prompts.build(*backend.texts(request, "QUESTION"))],
+            TOKEN_BUDGET=[max(1, min(wanted, self.max_tokens))],
+        )

@@ -1,0 +1,11 @@
+from triton_steps import backend, stages
+
+
+class TritonPythonModel:
+    def execute(self, requests: list[backend.Request]) -> list[backend.Response]:
+        return [self.split(request) for request in requests]
+
+    def split(self, request: backend.Request) -> backend.Response:
+        (text,), (finish_reason,) = backend.texts(request, "TEXT"), backend.texts(request, "FINISH_REASON")
+        parts = stages.split(text, complete=finish_reason == "stop")
+        return backend.response(ANSWER=[stages.answer(parts)], **{name.upper(): [part] for name, part in parts.items()})

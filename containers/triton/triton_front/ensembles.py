@@ -1,0 +1,122 @@
+"""Calls the two ensembles over gRPC, the only protocol of Triton's that carries a decoupled model and a cancellation."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tritonclient.grpc.aio as grpc
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from triton_front.errors import ApiError
+from triton_front.repository import SIMILARITY, VLM
+from triton_steps.leases import Leases
+from triton_steps.pictures import BAD_IMAGE
+from triton_steps.stages import STAGES
+
+log = logging.getLogger(__name__)
+
+_PING_SECONDS = 1.5  # SageMaker gives /ping 2 s.
+
+
+@dataclass(frozen=True)
+class Similarity:
+    score: float
+    verdict: str
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer as far as it has got. The last one of a question has a finish_reason."""
+
+    answer: str = ""
+    stages: dict[str, str] = field(default_factory=lambda: dict.fromkeys(STAGES, ""))
+    finish_reason: str = ""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Ensembles:
+    def __init__(self, port: int, leases: Leases) -> None:
+        self._leases = leases
+        self._client = grpc.InferenceServerClient(
+            f"127.0.0.1:{port}",
+            channel_args=[
+                ("grpc.max_send_message_length", -1),
+                ("grpc.enable_http_proxy", 0),
+                # By default the wait between attempts grows to two minutes while the weights load.
+                ("grpc.initial_reconnect_backoff_ms", 200),
+                ("grpc.max_reconnect_backoff_ms", 500),
+            ],
+        )
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def are_ready(self, names: Iterable[str]) -> bool:
+        try:
+            return all([await self._client.is_model_ready(name, client_timeout=_PING_SECONDS) for name in names])
+        except InferenceServerException:
+            return False
+
+    async def score(self, pairs: Sequence[tuple[str, str]]) -> list[Similarity]:
+        firsts, seconds = zip(*pairs, strict=True)
+        try:
+            result = await self._client.infer(SIMILARITY, [_input("TEXT_A", firsts), _input("TEXT_B", seconds)])
+        except InferenceServerException as error:
+            raise _explain(error) from None
+        columns = [result.as_numpy(name).ravel().tolist() for name in ("SCORE", "VERDICT", "TRUNCATED")]
+        return [Similarity(score, verdict.decode(), cut) for score, verdict, cut in zip(*columns, strict=True)]
+
+    async def ask(self, image: bytes, question: str, max_tokens: int) -> AsyncGenerator[Answer, None]:
+        """Closing the iterator stops the generation."""
+        inputs = [_input("IMAGE", [image]), _input("QUESTION", [question]), _input("MAX_TOKENS", [max_tokens])]
+        with self._leases.hold() as request_id:
+
+            async def requests() -> AsyncIterator[dict[str, Any]]:
+                yield {"model_name": VLM, "inputs": inputs, "request_id": request_id}
+
+            responses = self._client.stream_infer(requests())
+            try:
+                async for result, error in responses:
+                    if error:
+                        raise error
+                    answer = _answer(result)
+                    yield answer
+                    if answer.finish_reason:
+                        return
+            except InferenceServerException as error:
+                raise _explain(error) from None
+            finally:
+                responses.cancel()
+        raise ApiError("internal", "Triton ended the answer early. Try again.")
+
+
+def _input(name: str, values: Sequence[str | bytes | int]) -> grpc.InferInput:
+    column = np.array(values, dtype=np.int32 if isinstance(values[0], int) else object).reshape(-1, 1)
+    return grpc.InferInput(name, list(column.shape), np_to_triton_dtype(column.dtype)).set_data_from_numpy(column)
+
+
+def _answer(result: grpc.InferResult) -> Answer:
+    def text(name: str) -> str:
+        return result.as_numpy(name).item().decode()
+
+    return Answer(
+        answer=text("ANSWER"),
+        stages={stage: text(stage.upper()) for stage in STAGES},
+        finish_reason=text("FINISH_REASON"),
+        prompt_tokens=result.as_numpy("PROMPT_TOKENS").item(),
+        completion_tokens=result.as_numpy("COMPLETION_TOKENS").item(),
+    )
+
+
+def _explain(error: InferenceServerException) -> ApiError:
+    _, refused, cause = error.message().partition(BAD_IMAGE)
+    if refused:
+        return ApiError("bad_image", cause)
+    log.error("Triton failed a request: %s", error)
+    if error.status() == "StatusCode.UNAVAILABLE":
+        return ApiError("not_ready", "Triton is not running on this instance. Try again.")
+    return ApiError("internal", f"Triton failed the request: {error.message()}")

@@ -1,0 +1,44 @@
+"""The container's environment: each field is read from the variable with its name in capitals."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, env_ignore_empty=True)
+
+    model_dir: Path = Path("/opt/ml/model")
+    bind_host: str = "0.0.0.0"
+    sagemaker_bind_to_port: int = Field(8080, ge=1, le=65535)
+    endpoint_name: str = "triton-ensembles"
+
+    triton_home: Path = Path("/opt/tritonserver")
+    triton_http_port: int | None = Field(None, ge=1, le=65535)
+    """Opens Triton's own HTTP port on loopback, for benchmarks."""
+
+    similarity_enabled: bool = True
+    similarity_max_batch_size: int = Field(32, ge=1, le=256)
+    similarity_batch_delay_ms: float = Field(2, ge=0, le=1000)
+    similarity_instances_per_gpu: int = Field(1, ge=1, le=8)
+    similarity_max_queue: int = Field(64, ge=0, le=4096)
+
+    vlm_enabled: bool = True
+    vlm_max_batch_size: int = Field(4, ge=1, le=16)
+    vlm_batch_delay_ms: float = Field(300, ge=0, le=5000)
+    vlm_instances_per_gpu: int = Field(1, ge=1, le=8)
+    vlm_max_queue: int = Field(4, ge=0, le=256)
+    vlm_max_tokens: int = Field(2048, ge=1, le=8192)
+    # SageMaker ends a plain call after 60 s and a response stream after 480 s.
+    vlm_deadline_seconds: float = Field(55, ge=1, le=58)
+    vlm_stream_deadline_seconds: float = Field(465, ge=1, le=475)
+    vlm_processor_options: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for the model's processor, as JSON."""
+
+    @model_validator(mode="after")
+    def _serves_something(self) -> Self:
+        if not (self.similarity_enabled or self.vlm_enabled):
+            raise ValueError("SIMILARITY_ENABLED and VLM_ENABLED are both false. Switch one of them on.")
+        return self

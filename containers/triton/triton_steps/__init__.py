@@ -1,0 +1,1 @@
+"""The work that the ensembles' Python steps do. Only `backend` needs Triton."""

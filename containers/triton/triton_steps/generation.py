@@ -1,0 +1,135 @@
+"""Greedy generation for a batch of callers, each of whom hears of every token and finishes on their own."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, StoppingCriteriaList
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+    """Everything so far."""
+    finish_reason: str
+    """Empty until the last token, then "stop" or "length"."""
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Caller(Protocol):
+    picture: Image.Image
+    prompt: str
+    max_tokens: int
+
+    def has_left(self) -> bool: ...
+
+    def report(self, progress: Progress) -> None: ...
+
+    def close(self, error: str | None) -> None:
+        """Called exactly once, last."""
+
+
+@dataclass
+class _Row:
+    caller: Caller
+    prompt_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)
+    closed: bool = False
+
+    def close(self, error: str | None = None) -> None:
+        if not self.closed:
+            self.closed = True
+            self.caller.close(error)
+
+
+class Generator:
+    def __init__(self, weights: str, processor: Any, device: str) -> None:
+        # Most CPUs only emulate bfloat16, several times slower than float32.
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        model, loading = AutoModelForImageTextToText.from_pretrained(
+            weights, dtype=dtype, local_files_only=True, output_loading_info=True
+        )
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+        self._model = model.to(device).eval()
+        self._processor = processor
+        self._tokenizer = processor.tokenizer
+        self._tokenizer.padding_side = "left"
+        self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+        ends = model.generation_config.eos_token_id
+        # Fine-tunes often name the end of a turn in only one of the two places.
+        self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None}
+
+    def answer(self, callers: Sequence[Caller]) -> None:
+        self._run([_Row(caller) for caller in callers])
+
+    def _run(self, rows: list[_Row]) -> None:
+        for row in rows:
+            if row.caller.has_left():
+                row.close()
+        rows = [row for row in rows if not row.closed]
+        if not rows:
+            return
+        try:
+            self._generate(rows)
+        except Exception as error:
+            log.exception("A batch of %d failed", len(rows))
+            failure = f"Generation failed: {type(error).__name__}: {error}"
+        else:
+            failure = "Generation ended without a reason."
+        # One request, or the batch's size, may be the cause: those who have heard nothing yet get a run of their own.
+        for row in rows:
+            if len(rows) > 1 and not row.tokens and not row.closed:
+                self._run([row])
+            row.close(failure)
+
+    def _generate(self, rows: list[_Row]) -> None:
+        prompts = [row.caller.prompt for row in rows]
+        start = self._tokenizer.bos_token
+        inputs = self._processor(
+            images=[[row.caller.picture] for row in rows],
+            text=prompts,
+            padding=True,
+            add_special_tokens=not (start and prompts[0].startswith(start)),
+            return_tensors="pt",
+        )
+        for row, mask in zip(rows, inputs["attention_mask"], strict=True):
+            row.prompt_tokens = int(mask.sum())
+
+        def after_each_token(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
+            for row, token in zip(rows, input_ids[:, -1].tolist(), strict=True):
+                if not row.closed:
+                    self._accept(row, token)
+            return torch.tensor([row.closed for row in rows], device=input_ids.device)
+
+        with torch.inference_mode():
+            self._model.generate(
+                **inputs.to(self._model.device, dtype=self._model.dtype),
+                do_sample=False,
+                num_beams=1,
+                # Checkpoints saved by a trainer often have the cache switched off.
+                use_cache=True,
+                max_new_tokens=max(row.caller.max_tokens for row in rows),
+                eos_token_id=sorted(self._ends),
+                pad_token_id=self._tokenizer.pad_token_id,
+                stopping_criteria=StoppingCriteriaList([after_each_token]),
+            )
+
+    def _accept(self, row: _Row, token: int) -> None:
+        if row.caller.has_left():
+            row.close()
+            return
+        row.tokens.append(token)
+        reason = "stop" if token in self._ends else "length" if len(row.tokens) >= row.caller.max_tokens else ""
+        written = row.tokens[:-1] if reason == "stop" else row.tokens
+        text = self._tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        # A character of several tokens decodes to U+FFFD until its last one arrives.
+        row.caller.report(Progress(text.rstrip("\ufffd"), reason, row.prompt_tokens, len(row.tokens)))
+        if reason:
+            row.close()

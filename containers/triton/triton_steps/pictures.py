@@ -1,0 +1,92 @@
+"""Turns an uploaded file into the upright RGB picture that a person sees on opening it."""
+
+import contextlib
+import io
+import math
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+BAD_IMAGE = "bad_image: "
+"""Starts the message of a refused image, because Triton's stream carries no status."""
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+MAX_PIXELS = 50_000_000
+
+# Mllama sees at most four tiles of 560 pixels, in a square or in a row.
+_KEPT_PIXELS = 1120 * 1120
+_KEPT_SIDE = 2240
+# Image processors fail on a side that rounds to nothing, and mistake a side of 1 or 3 for the colour axis.
+_SHORTEST_SIDE = 32
+_PACKED_BYTES = 1 << 20
+
+
+class BadImageError(ValueError):
+    pass
+
+
+def normalize(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadImageError(_too_large(f"{image.width} x {image.height} pixels"))
+        image.draft(None, _fitted(image.size))
+        image.load()
+        # A damaged EXIF block is no reason to refuse the pixels.
+        with contextlib.suppress(Exception):
+            ImageOps.exif_transpose(image, in_place=True)
+        return _rgb(image).resize(_fitted(image.size), Image.Resampling.BICUBIC, reducing_gap=3)
+    except BadImageError:
+        raise
+    except Image.DecompressionBombError:
+        raise BadImageError(_too_large("too many pixels")) from None
+    except UnidentifiedImageError:
+        raise BadImageError(
+            f"The image is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: it starts with {data[:12]!r}. "
+            "Convert it to one of these."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file.
+        raise BadImageError(f"The image is damaged or incomplete ({error}). Save it again.") from None
+
+
+def pack(picture: Image.Image) -> bytes:
+    """At most 1 MiB, since a batch for each GPU must fit in /dev/shm: exact if that fits, or else the best JPEG."""
+    packed = io.BytesIO()
+    if picture.width * picture.height * 3 < _PACKED_BYTES - 32:
+        picture.save(packed, "PPM")
+        return packed.getvalue()
+    for quality in (98, 90, 75, 40):
+        packed = io.BytesIO()
+        picture.save(packed, "JPEG", quality=quality, subsampling=0)
+        if packed.tell() <= _PACKED_BYTES:
+            break
+    return packed.getvalue()
+
+
+def unpack(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=("PPM", "JPEG"))
+
+
+def _too_large(size: str) -> str:
+    return f"The image has {size}, and the limit is {MAX_PIXELS // 10**6} megapixels. Scale it down."
+
+
+def _fitted(size: tuple[int, int]) -> tuple[int, int]:
+    width, height = size
+    scale = min(1, _KEPT_SIDE / max(size), math.sqrt(_KEPT_PIXELS / (width * height)))
+    return max(_SHORTEST_SIDE, round(width * scale)), max(_SHORTEST_SIDE, round(height * scale))
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow would clip deep greyscale to white. Floats are by convention in 0 to 1.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32), copy=True)
+        white = max(float(values.max()), 1 if image.mode == "F" else 65535)
+        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    # Dropping the alpha channel would turn black line art into a black square.
+    foreground = image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
+    page.paste(foreground, mask=foreground)
+    return page

@@ -1,0 +1,108 @@
+"""Fits the Triton endpoint onto this machine: small models, on the Triton server inside NVIDIA's pytriton wheel."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+from sagestream.artifacts import load_manifest
+from sagestream.local import weights
+from sagestream.local.launch import (
+    Deployment,
+    Launch,
+    Options,
+    RehearsalError,
+    Replacement,
+    launch_container,
+    require_modules,
+)
+
+# By folder of the weights.
+_STAND_INS = {"similarity": "standin-similarity.toml", "vlm": "standin-vlm.toml"}
+_DEPLOYED = {"similarity": "StructBERT", "vlm": "Llama-3.2V-11B-cot"}
+_MODULES = (
+    "aiohttp",
+    "onnx",
+    "onnxruntime",
+    "prometheus_client",
+    "pydantic_settings",
+    "pytriton",
+    "torch",
+    "transformers",
+)
+
+
+def check(options: Options) -> None:
+    """Fails before the slow steps if Triton cannot run here."""
+    if options.engine == "vllm":
+        raise RehearsalError("The Triton endpoint generates with transformers, not vLLM. Leave --engine out.")
+    if sys.platform != "linux" or sys.version_info >= (3, 13):
+        raise RehearsalError(
+            "NVIDIA's Triton wheel, with the NumPy 1 that it needs, runs only on Linux with Python 3.11 or 3.12. "
+            "Use one of those, in WSL or a Linux virtual machine if need be."
+        )
+    require_modules(_MODULES, extra="triton")
+
+
+def prepare(deployment: Deployment, options: Options, work_dir: Path) -> Launch:
+    deployed = deployment.environment
+    enabled = [folder for folder in _STAND_INS if deployed.get(f"{folder.upper()}_ENABLED", "").lower() != "false"]
+    chosen = _chosen_models(options.model, enabled)
+    model_dir = work_dir / "model"
+    model_dir.mkdir()
+    replacements = []
+    for folder in enabled:
+        manifest = weights.MANIFESTS / _STAND_INS[folder]
+        model = chosen.get(folder) or load_manifest(manifest).repo
+        # One at a time, so that changing or switching off one model does not convert the other again.
+        (model_dir / folder).symlink_to(weights.stage({"": manifest}, use={"": model}))
+        replacements.append(Replacement(f"{folder} model", _DEPLOYED[folder], model))
+    replacements.append(Replacement("GPUs", f"those of {deployment.instance_type}", "this machine's CPU"))
+    replacements.append(Replacement("Triton", "the 25.09 image", "2.51, from NVIDIA's pytriton wheel"))
+    if "similarity" in enabled:
+        replacements.append(Replacement("ONNX backend", "onnxruntime", "onnxruntime inside a Python model"))
+    environment = {**deployed, **wheel_environment(work_dir), "MODEL_DIR": str(model_dir)}
+    return launch_container("triton", sys.executable, environment, replacements)
+
+
+def _chosen_models(model: str | None, enabled: list[str]) -> dict[str, str]:
+    """--model is a folder that holds similarity/ or vlm/, or else one model: the VLM unless that is switched off."""
+    if model is None:
+        return {}
+    root = Path(model).expanduser()
+    return {folder: str(root / folder) for folder in _STAND_INS if (root / folder).is_dir()} or {enabled[-1]: model}
+
+
+def wheel_environment(work_dir: Path) -> dict[str, str]:
+    """Lays the wheel's files out as in Triton's image, and returns the variables that point the container at them."""
+    spec = find_spec("pytriton")
+    assert spec and spec.origin
+    package = Path(spec.origin).parent
+    server = package / "tritonserver"
+    stub = server / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+    home = work_dir / "tritonserver"
+    backend = home / "backends" / "python"
+    backend.mkdir(parents=True)
+    (home / "bin").symlink_to(server / "bin")
+    for file in (stub, *(server / "backends" / "python").iterdir()):
+        (backend / file.name).symlink_to(file)
+    return {
+        "TRITON_HOME": str(home),
+        # The stub takes its packages from the first python3 on the path.
+        "PATH": _before("PATH", [Path(sys.executable).parent]),
+        "LD_LIBRARY_PATH": _before(
+            "LD_LIBRARY_PATH", [sysconfig.get_config_var("LIBDIR"), package.parent / "nvidia_pytriton.libs"]
+        ),
+        "CUDA_VISIBLE_DEVICES": "",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        # SmolVLM would otherwise encode each picture as 17 tiles, at seconds a tile.
+        "VLM_PROCESSOR_OPTIONS": '{"do_image_splitting": false}',
+    }
+
+
+def _before(variable: str, folders: Iterable[str | Path]) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))

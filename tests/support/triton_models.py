@@ -1,0 +1,109 @@
+"""Tiny random models of the two production classes. `write_models(folder)` makes a folder for `--model`."""
+
+import json
+import string
+
+STEP_BY_STEP = "Think step by step."
+"""The tiny Mllama answers this question with STAGES, in tags. To any other it babbles until it is stopped."""
+STAGES = {
+    "summary": "I will count.",
+    "caption": "图中有两只猫 🐈",
+    "reasoning": "1 < 2, so <b>two</b>.",
+    "conclusion": "Two.",
+}
+
+_CHARACTERS = (
+    "今天气很好是个晴怎样才能修改我在这家银行的登录密码火车七点出发春眠不觉晓处闻啼鸟夜来风雨声花落知多少你您，。？"
+)
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|start_header_id|>{{ message.role }}<|end_header_id|>"
+    "{% for part in message.content %}{{ '<|image|>' if part.type == 'image' else part.text }}{% endfor %}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{% endif %}"
+)
+
+
+def write_models(folder):
+    write_structbert(folder / "similarity")
+    write_mllama(folder / "vlm")
+    return folder
+
+
+def write_structbert(folder, labels=("0", "1")):
+    """A checkpoint laid out as ModelScope's. Returns the same weights as a transformers model."""
+    import torch
+    from transformers import BertConfig, BertForSequenceClassification
+
+    folder.mkdir(parents=True)
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(_CHARACTERS + string.ascii_lowercase)]
+    (folder / "vocab.txt").write_text("\n".join(vocabulary), encoding="utf-8")
+    shape = {
+        "vocab_size": len(vocabulary),
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 64,
+    }
+    torch.manual_seed(0)
+    model = BertForSequenceClassification(BertConfig(**shape, initializer_range=0.3)).eval()
+    tensors = {name.replace("bert.", "encoder.", 1): tensor for name, tensor in model.state_dict().items()}
+    tensors["encoder.embeddings.position_ids"] = torch.arange(512)[None]
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "config.json").write_text(json.dumps({"model_type": "structbert", **shape}))
+    (folder / "configuration.json").write_text(json.dumps({"model": {"type": "structbert"}}))
+    (folder / "label_mapping.json").write_text(json.dumps({name: index for index, name in enumerate(labels)}))
+    return model
+
+
+def write_mllama(folder):
+    """In float32 and in several shards, as the real checkpoint may be. Each token is one byte."""
+    import torch
+    from transformers import MllamaConfig, MllamaForConditionalGeneration, MllamaProcessor
+    from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+
+    tokenizer = _byte_tokenizer()
+    images = MllamaImageProcessorPil(size={"height": 28, "width": 28})
+    MllamaProcessor(images, tokenizer, chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
+    vision = {"hidden_size": 16, "intermediate_size": 32, "attention_heads": 2, "image_size": 28, "patch_size": 14}
+    vision |= {"num_hidden_layers": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    text = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    text |= {"num_hidden_layers": 3, "cross_attention_layers": [1], "vocab_size": len(tokenizer)}
+    text |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    config = MllamaConfig(
+        vision_config={**vision, "vision_output_dim": 32, "initializer_range": 0.3},
+        text_config={**text, "initializer_range": 0.3},
+        image_token_index=tokenizer.convert_tokens_to_ids("<|image|>"),
+    )
+    torch.manual_seed(0)
+    model = MllamaForConditionalGeneration(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("cross_attn_attn_gate", "cross_attn_mlp_gate")):
+            parameter.data.fill_(1)  # They start at 0, where the image has no effect.
+    model.generation_config.sequence_bias = _script(tokenizer)
+    model.save_pretrained(folder, max_shard_size="150KB")
+
+
+def _byte_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    start, end, pad = "<|begin_of_text|>", "<|eot_id|>", "<|finetune_right_pad_id|>"
+    core.add_special_tokens([start, end, pad, "<|start_header_id|>", "<|end_header_id|>", "<|image|>"])
+    core.post_processor = processors.TemplateProcessing(f"{start} $A", special_tokens=[(start, len(alphabet))])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=start, eos_token=end, pad_token=pad)
+
+
+def _script(tokenizer):
+    """Biases that keep the babble to letters, and that spell out the tagged answer after STEP_BY_STEP."""
+
+    def tokens(text):
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    letters = set(tokens(string.ascii_letters))
+    biases = [[[token], -100.0] for token in range(len(tokenizer)) if token not in letters]
+    cue = tokens(f"{STEP_BY_STEP[-5:]}<|eot_id|><|start_header_id|>assistant<|end_header_id|>")
+    tagged = "\n\n".join(f"<{stage.upper()}> {text} </{stage.upper()}>" for stage, text in STAGES.items())
+    script = [*tokens(tagged), tokenizer.eos_token_id]
+    return biases + [[cue + script[: length + 1], 1000.0] for length in range(len(script))]
