@@ -2,6 +2,11 @@
 
 import json
 import string
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.rehearsal import rehearsing
 
 STEP_BY_STEP = "Think step by step."
 """The tiny Mllama answers this question with STAGES, in tags. To any other it babbles until it is stopped."""
@@ -20,6 +25,17 @@ _CHAT_TEMPLATE = (
     "{% for part in message.content %}{{ '<|image|>' if part.type == 'image' else part.text }}{% endfor %}<|eot_id|>"
     "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{% endif %}"
 )
+
+
+@pytest.fixture(scope="session")
+def tiny_triton_rehearsal(tmp_path_factory):
+    """Real Triton with the tiny models. They get a cache of their own, since no later run can reuse them."""
+    folder = tmp_path_factory.mktemp("tiny-triton")
+    with ExitStack() as cleanup:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+            running = cleanup.enter_context(rehearsing("triton", folder, model=str(write_models(folder / "models"))))
+        yield running
 
 
 def write_models(folder):

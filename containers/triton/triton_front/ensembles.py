@@ -1,4 +1,4 @@
-"""Calls the two ensembles over gRPC, the only protocol of Triton's that carries a decoupled model and a cancellation."""
+"""Calls the two ensembles over gRPC, Triton's only protocol that carries a decoupled model and a cancellation."""
 
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
@@ -91,7 +91,7 @@ class Ensembles:
                 raise _explain(error) from None
             finally:
                 responses.cancel()
-        raise ApiError("internal", "Triton ended the answer early. Try again.")
+        raise ApiError("internal_error", "Triton ended the answer early. Try again.")
 
 
 def _input(name: str, values: Sequence[str | bytes | int]) -> grpc.InferInput:
@@ -119,4 +119,4 @@ def _explain(error: InferenceServerException) -> ApiError:
     log.error("Triton failed a request: %s", error)
     if error.status() == "StatusCode.UNAVAILABLE":
         return ApiError("not_ready", "Triton is not running on this instance. Try again.")
-    return ApiError("internal", f"Triton failed the request: {error.message()}")
+    return ApiError("internal_error", f"Triton failed the request: {error.message()}")

@@ -5,7 +5,7 @@ _STATUSES = {
     "model_disabled": 404,
     "too_large": 413,
     "busy": 429,
-    "internal": 500,
+    "internal_error": 500,
     "not_ready": 503,
     "going_away": 503,
     "timeout": 504,
@@ -17,7 +17,7 @@ class ApiError(Exception):
 
     def __init__(self, code: str, message: str) -> None:
         # SageMaker passes on 2,048 characters of an error's body, and cut JSON would not parse.
-        super().__init__(message[:900])
+        super().__init__("".join(each if each.isprintable() else " " for each in message[:900]))
         self.code = code
         self.status = _STATUSES[code]
 

@@ -18,7 +18,7 @@ _EXIT_SECONDS = 7
 
 class TritonProcess:
     def __init__(self, settings: Settings, repository: Path) -> None:
-        self.grpc_port = _free_port()
+        self.grpc_port = free_port()
         self._shm_prefix = f"sagestream_{uuid.uuid4().hex[:8]}_"
         self._workers: list[int] = []
         self._process = subprocess.Popen(
@@ -88,7 +88,7 @@ def _living_parent(pid: int) -> int | None:
     return None if state == "Z" else int(parent)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

@@ -17,6 +17,7 @@ from triton_steps.similarity import Scoring
 SOURCE = Path(__file__).resolve().parents[1] / "model_repository"
 SIMILARITY = "structbert_ensemble"
 VLM = "llama_3_2v_11b_cot_ensemble"
+_CUDA_STUB_LIBRARY, _CUDA_NO_DEVICE = 34, 100
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,18 @@ def _set_parameters(config: ModelConfig, **parameters: str) -> None:
 
 def _count_gpus() -> int:
     """Asks the driver, as Triton does, so that CUDA_VISIBLE_DEVICES counts."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return 0
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
     count = ctypes.c_int(0)
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status not in (0, _CUDA_STUB_LIBRARY, _CUDA_NO_DEVICE):
+        # On the CPU the endpoint could pass its health check, and then take minutes over every answer.
+        raise FatalError(
+            f"The GPU's driver failed with CUDA error {status}. The usual cause is a driver older than the image's "
+            "CUDA: check triton.inference_ami_version."
+        )
+    return count.value

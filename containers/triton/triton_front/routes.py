@@ -57,10 +57,10 @@ class _Routes:
     def _counted(self, cause: Exception) -> ApiError:
         if not isinstance(cause, ApiError):
             log.error("A request failed", exc_info=cause)
-            cause = ApiError("internal", "The server failed. Its log has the cause.")
+            cause = ApiError("internal_error", "The server failed. Its log has the cause.")
         if cause.code == "busy":
             self._service.metrics.add("Refusals")
-        elif cause.code in ("internal", "timeout"):
+        elif cause.code in ("internal_error", "timeout"):
             self._service.metrics.add("Errors")
         return cause
 

@@ -114,7 +114,7 @@ class Service:
     def _admitted(self, ensemble: str) -> Iterator[None]:
         queue = self._queues.get(ensemble)
         if queue is None:
-            setting = "vlm" if ensemble == VLM else "structbert"
+            setting = "vlm" if ensemble == VLM else "similarity"
             raise ApiError(
                 "model_disabled", f"This endpoint does not serve {ensemble}. Deploy with triton.{setting}.enabled=true."
             )

@@ -34,8 +34,9 @@ class AnswerStream:
         await self.response.write(to_json(line) + b"\n")
 
     async def advance(self, answer: Answer) -> None:
-        for self._stage, text in self._deltas.advance(answer.stages):
-            await self.write({"stage": self._stage, "text": text})
+        for stage, text in self._deltas.advance(answer.stages):
+            self._stage = stage
+            await self.write({"stage": stage, "text": text})
 
     async def keep_alive(self) -> None:
         while True:

@@ -1,51 +1,15 @@
 """Greedy generation for a batch of callers, each of whom hears of every token and finishes on their own."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from PIL import Image
 from transformers import AutoModelForImageTextToText, StoppingCriteriaList
 
+from triton_steps.batching import Progress, Row
+
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Progress:
-    text: str
-    """Everything so far."""
-    finish_reason: str
-    """Empty until the last token, then "stop" or "length"."""
-    prompt_tokens: int
-    completion_tokens: int
-
-
-class Caller(Protocol):
-    picture: Image.Image
-    prompt: str
-    max_tokens: int
-
-    def has_left(self) -> bool: ...
-
-    def report(self, progress: Progress) -> None: ...
-
-    def close(self, error: str | None) -> None:
-        """Called exactly once, last."""
-
-
-@dataclass
-class _Row:
-    caller: Caller
-    prompt_tokens: int = 0
-    tokens: list[int] = field(default_factory=list)
-    closed: bool = False
-
-    def close(self, error: str | None = None) -> None:
-        if not self.closed:
-            self.closed = True
-            self.caller.close(error)
 
 
 class Generator:
@@ -66,31 +30,29 @@ class Generator:
         # Fine-tunes often name the end of a turn in only one of the two places.
         self._ends = {*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id} - {None}
 
-    def answer(self, callers: Sequence[Caller]) -> None:
-        self._run([_Row(caller) for caller in callers])
-
-    def _run(self, rows: list[_Row]) -> None:
+    def generate(self, rows: list[Row], should_pause: Callable[[], bool] = lambda: False) -> None:
+        """Rows that a pause leaves open carry on from their last token in a later call, in any company."""
         for row in rows:
-            if row.caller.has_left():
+            if not row.closed and row.caller.has_left():
                 row.close()
         rows = [row for row in rows if not row.closed]
         if not rows:
             return
         try:
-            self._generate(rows)
+            self._generate(rows, should_pause)
+            return
         except Exception as error:
             log.exception("A batch of %d failed", len(rows))
             failure = f"Generation failed: {type(error).__name__}: {error}"
-        else:
-            failure = "Generation ended without a reason."
-        # One request, or the batch's size, may be the cause: those who have heard nothing yet get a run of their own.
+        if len(rows) == 1:
+            rows[0].close(failure)
+        # One request, or the batch's size, may be the cause. Out here, the failed batch's memory is free again.
         for row in rows:
-            if len(rows) > 1 and not row.tokens and not row.closed:
-                self._run([row])
-            row.close(failure)
+            self.generate([row])
 
-    def _generate(self, rows: list[_Row]) -> None:
-        prompts = [row.caller.prompt for row in rows]
+    def _inputs(self, rows: list[Row]) -> Any:
+        # Tokens already written would not always survive being decoded and encoded again, so fillers hold their places.
+        prompts = [row.caller.prompt + self._tokenizer.pad_token * len(row.tokens) for row in rows]
         start = self._tokenizer.bos_token
         inputs = self._processor(
             images=[[row.caller.picture] for row in rows],
@@ -99,29 +61,33 @@ class Generator:
             add_special_tokens=not (start and prompts[0].startswith(start)),
             return_tensors="pt",
         )
-        for row, mask in zip(rows, inputs["attention_mask"], strict=True):
-            row.prompt_tokens = int(mask.sum())
+        for row, ids, mask in zip(rows, inputs["input_ids"], inputs["attention_mask"], strict=True):
+            ids[len(ids) - len(row.tokens) :] = torch.tensor(row.tokens, dtype=ids.dtype)
+            row.prompt_tokens = int(mask.sum()) - len(row.tokens)
+        return inputs.to(self._model.device, dtype=self._model.dtype)
 
+    def _generate(self, rows: list[Row], should_pause: Callable[[], bool]) -> None:
         def after_each_token(input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
             for row, token in zip(rows, input_ids[:, -1].tolist(), strict=True):
                 if not row.closed:
                     self._accept(row, token)
-            return torch.tensor([row.closed for row in rows], device=input_ids.device)
+            pause = should_pause()
+            return torch.tensor([pause or row.closed for row in rows], device=input_ids.device)
 
         with torch.inference_mode():
             self._model.generate(
-                **inputs.to(self._model.device, dtype=self._model.dtype),
+                **self._inputs(rows),
                 do_sample=False,
                 num_beams=1,
                 # Checkpoints saved by a trainer often have the cache switched off.
                 use_cache=True,
-                max_new_tokens=max(row.caller.max_tokens for row in rows),
+                max_new_tokens=max(row.caller.max_tokens - len(row.tokens) for row in rows),
                 eos_token_id=sorted(self._ends),
                 pad_token_id=self._tokenizer.pad_token_id,
                 stopping_criteria=StoppingCriteriaList([after_each_token]),
             )
 
-    def _accept(self, row: _Row, token: int) -> None:
+    def _accept(self, row: Row, token: int) -> None:
         if row.caller.has_left():
             row.close()
             return

@@ -55,7 +55,7 @@ def pack(picture: Image.Image) -> bytes:
     if picture.width * picture.height * 3 < _PACKED_BYTES - 32:
         picture.save(packed, "PPM")
         return packed.getvalue()
-    for quality in (98, 90, 75, 40):
+    for quality in (98, 90, 75, 40, 20, 5):
         packed = io.BytesIO()
         picture.save(packed, "JPEG", quality=quality, subsampling=0)
         if packed.tell() <= _PACKED_BYTES:

@@ -1,10 +1,14 @@
+import json
 import os
+import threading
+import traceback
 from pathlib import Path
 
 import torch
 
 from triton_steps import backend, pictures
-from triton_steps.generation import Generator, Progress
+from triton_steps.batching import Batcher, Progress
+from triton_steps.generation import Generator
 from triton_steps.leases import Leases
 from triton_steps.prompts import load_processor
 
@@ -45,18 +49,27 @@ class TritonPythonModel:
         else:
             torch.cuda.set_device(self.device)
         processor = load_processor(parameters["weights"], parameters["processor_options"])
-        self.generator = Generator(parameters["weights"], processor, self.device)
+        generator = Generator(parameters["weights"], processor, self.device)
+        self.batcher = Batcher(generator.generate, json.loads(args["model_config"])["max_batch_size"])
         self.leases = Leases(Path(parameters["leases"]))
+        self.worker = threading.Thread(target=self.work, daemon=True)
+        self.worker.start()
 
     def execute(self, requests: list[backend.Request]) -> None:
-        self.generator.answer([Caller(request, self.leases) for request in requests])
-        if self.device != "cpu":
-            self.exit_if_the_gpu_is_lost()
+        self.batcher.submit([Caller(request, self.leases) for request in requests])
 
-    def exit_if_the_gpu_is_lost(self) -> None:
-        """After a CUDA fault every later call fails. Ending this process ends the container, which gets replaced."""
+    def finalize(self) -> None:
+        self.batcher.stop()
+        self.worker.join()
+
+    def work(self) -> None:
         try:
-            torch.cuda.synchronize(self.device)
-        except RuntimeError as error:
-            print(f"{self.device} is unusable: {error}", flush=True)
+            if self.device != "cpu":
+                torch.cuda.set_device(self.device)  # Each thread has its own.
+            while self.batcher.run_next_batch():
+                if self.device != "cpu":
+                    torch.cuda.synchronize(self.device)  # Raises after a CUDA fault, which no later call survives.
+        except Exception:
+            # Ending this process ends the container, which SageMaker then replaces.
+            traceback.print_exc()
             os._exit(1)

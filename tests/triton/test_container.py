@@ -1,0 +1,239 @@
+"""The container's entrypoint on the real Triton server: batches, callers who leave, /dev/shm, signals and deaths."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from sagestream.local.container import Container
+from sagestream.local.launch import RehearsalError, launch_container
+from sagestream.local.triton import wheel_environment
+from tests.support.rehearsal import ROOT
+from tests.triton.samples import FLAG, encoded, flag, saved
+from triton_front.process import free_port
+
+pytestmark = pytest.mark.engines
+
+PAIR = {"text_a": "你好", "text_b": "您好"}
+ENDLESS = {"image": encoded(FLAG), "question": "What?", "stream": True}
+PATIENCE_SECONDS = 240
+
+
+class Server:
+    def __init__(self, weights, folder, **settings):
+        self._triton_port = free_port()
+        environment = {"MODEL_DIR": weights, "TRITON_HTTP_PORT": self._triton_port, "TMPDIR": folder, **settings}
+        environment = wheel_environment(folder) | {name: str(value) for name, value in environment.items()}
+        launch = launch_container("triton", sys.executable, environment, [])
+        self.container = Container(launch, log_file=folder / "container.log", startup_seconds=600)
+        self.http = httpx.Client(base_url=self.container.url, timeout=PATIENCE_SECONDS, trust_env=False)
+
+    def __enter__(self):
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self.container.start()
+            on_failure.pop_all()
+        self.front = psutil.Process(self.container.pid)
+        (self.triton,) = self.front.children()
+        self.workers = self.triton.children()
+        return self
+
+    def __exit__(self, *error):
+        self.http.close()
+        self.container.stop()
+
+    def call(self, body):
+        return self.http.post("/invocations", json=body)
+
+    @contextmanager
+    def streaming(self, body):
+        """Gives the lines, once the first token has come."""
+        with self.http.stream("POST", "/invocations", json=body) as reply:
+            lines = map(json.loads, reply.iter_lines())
+            next(line for line in lines if line["text"])
+            yield lines
+
+    def statistics(self, model):
+        return self.http.get(f"http://127.0.0.1:{self._triton_port}/v2/models/{model}/stats").json()["model_stats"][0]
+
+    def shared_memory(self):
+        (prefix,) = (part.partition("name=")[2] for part in self.triton.cmdline() if "region-prefix" in part)
+        return list(Path("/dev/shm").glob(f"{prefix}*"))
+
+    def wait_until_all_have_ended(self):
+        until(lambda: not any(map(is_alive, [self.front, self.triton, *self.workers])))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture(scope="module")
+def server(weights, tmp_path_factory):
+    # So long a delay that four questions sent together always meet.
+    settings = {"VLM_BATCH_DELAY_MS": 3000, "VLM_MAX_TOKENS": 8192, "VLM_MAX_QUEUE": 4}
+    with Server(weights, tmp_path_factory.mktemp("container"), **settings) as running:
+        yield running
+
+
+@pytest.fixture
+def similarity_only(weights, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/similarity").symlink_to(weights / "similarity")
+    with Server(tmp_path / "model", tmp_path, VLM_ENABLED="false") as running:
+        yield running
+
+
+def test_concurrent_questions_share_a_batch_and_get_the_answers_of_single_runs(server):
+    def ask(n):
+        body = {"image": encoded(saved(flag((40 * n, 64)))), "question": "Why? " * n, "max_tokens": 6 + n}
+        return server.call(body).json()
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(ask, (1, 2, 3, 4)))
+    assert 4 in [batch["batch_size"] for batch in server.statistics("vlm_generate")["batch_stats"]]
+    assert [ask(1), ask(3)] == together[::2]
+    assert len({reply["answer"][:6] for reply in together}) > 1
+
+
+def test_neither_a_pair_nor_a_short_question_waits_for_the_end_of_a_long_answer(server):
+    with server.streaming(ENDLESS):
+        assert server.call(PAIR).status_code == 200
+        with server.streaming(ENDLESS | {"max_tokens": 5}) as lines:
+            assert list(lines)[-1]["finish_reason"] == "length"
+        assert "sagestream_active_questions 1.0" in server.http.get("/metrics").text
+
+
+def test_a_caller_who_leaves_stops_the_generation(server):
+    def tokens():
+        return server.statistics("vlm_split")["inference_count"]
+
+    def has_stopped():
+        before = tokens()
+        time.sleep(1.5)
+        return tokens() == before
+
+    until(has_stopped)
+    start = tokens()
+    with server.streaming(ENDLESS):
+        pass
+    until(has_stopped)
+    assert 0 < tokens() - start < 1000
+
+
+def test_a_full_queue_answers_429(server):
+    with ThreadPoolExecutor(9) as pool, ExitStack() as callers:
+        for _ in range(4):
+            callers.enter_context(server.streaming(ENDLESS))
+        waiting = [pool.submit(server.call, ENDLESS | {"max_tokens": 1}) for _ in range(4)]
+        until(lambda: "sagestream_active_questions 8.0" in server.http.get("/metrics").text)
+        assert server.call(ENDLESS).status_code == 429
+        callers.close()
+        assert [json.loads(each.result().text.splitlines()[-1])["finish_reason"] for each in waiting] == ["length"] * 4
+
+
+def test_the_largest_requests_together_fit_in_64_mib_of_shared_memory(server):
+    noise = saved(Image.fromarray(np.random.default_rng(0).integers(0, 256, (1240, 1240, 3), dtype=np.uint8)))
+    bodies = [{"image": encoded(noise), "question": "?", "max_tokens": 2, "stream": True}] * 8
+    bodies += [{"pairs": [["🐈" * 20_000] * 2] * 12}] * 4
+    assert len(json.dumps(bodies[0])) > 5.8 * 2**20
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        replies = list(pool.map(server.call, bodies))
+    assert all(reply.status_code == 200 and '"error"' not in reply.text for reply in replies)
+    sizes = [region.stat().st_size for region in server.shared_memory()]  # Regions never shrink.
+    assert len(sizes) == 6 and sum(sizes) < 48 << 20
+
+
+def test_nothing_listens_beyond_loopback(server):
+    listening = [c for p in (server.triton, *server.workers) for c in p.net_connections() if c.status == "LISTEN"]
+    assert {connection.laddr.ip.removeprefix("::ffff:") for connection in listening} == {"127.0.0.1"}
+
+
+def test_with_only_the_vlm_a_deadline_ends_an_answer_and_sigterm_ends_a_stream_with_its_text(weights, tmp_path):
+    settings = {"SIMILARITY_ENABLED": "false", "VLM_DEADLINE_SECONDS": 1, "VLM_MAX_TOKENS": 8192}
+    with Server(weights, tmp_path, **settings) as server:
+        assert server.call(PAIR).json()["code"] == "model_disabled"
+        assert server.call(ENDLESS | {"stream": False}).json()["finish_reason"] == "deadline"
+        with server.streaming(ENDLESS) as lines:
+            server.front.terminate()
+            until(lambda: server.http.get("/ping").status_code == 503)
+            *pieces, last = lines
+        assert last["finish_reason"] == "deadline" and last["answer"].endswith(pieces[-1]["text"])
+        server.wait_until_all_have_ended()
+
+
+def test_with_only_similarity_sigterm_reaches_triton_and_leaves_nothing_behind(similarity_only):
+    server = similarity_only
+    assert 0 < server.call(PAIR).json()["score"] < 1
+    assert server.call(ENDLESS).json()["code"] == "model_disabled"
+    regions = server.shared_memory()
+    server.front.terminate()
+    server.wait_until_all_have_ended()
+    with pytest.raises(RehearsalError, match="exited with status 0"):
+        until(server.container.check_alive)
+    assert "Signal (15) received" in server.container.log_file.read_text()
+    assert regions and not any(region.exists() for region in regions)
+
+
+@pytest.mark.parametrize(("victim", "told"), [("triton", "Triton was killed by signal 9"), ("model", "Python models")])
+def test_when_triton_or_one_of_its_models_dies_the_container_ends(similarity_only, victim, told):
+    server = similarity_only
+    (server.triton if victim == "triton" else server.workers[0]).kill()
+    with pytest.raises(RehearsalError, match=f"(?s)exited with status 1.*{told}"):
+        until(server.container.check_alive)
+    server.wait_until_all_have_ended()
+
+
+def test_when_the_front_is_killed_triton_ends(similarity_only):
+    regions = similarity_only.shared_memory()
+    similarity_only.front.send_signal(signal.SIGKILL)
+    similarity_only.wait_until_all_have_ended()
+    for region in regions:
+        region.unlink(missing_ok=True)
+
+
+def test_a_model_that_cannot_load_ends_the_container_with_the_cause_in_the_log(weights, tmp_path):
+    broken = tmp_path / "model/similarity"
+    broken.mkdir(parents=True)
+    for name in ("scoring.json", "tokenizer.json"):
+        (broken / name).symlink_to(weights / "similarity" / name)
+    (broken / "model.onnx").write_text("not a graph")
+    with pytest.raises(RehearsalError, match="Triton exited"), Server(broken.parent, tmp_path, VLM_ENABLED="false"):
+        pass
+    assert "INVALID_PROTOBUF" in (tmp_path / "container.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"VLM_MAX_BATCH_SIZE": "many"}, "VLM_MAX_BATCH_SIZE=many"),
+        ({"VLM_ENABLED": "false", "SIMILARITY_ENABLED": "false"}, "Switch one of them on"),
+    ],
+)
+def test_a_bad_environment_is_one_line_with_no_traceback(environment, message):
+    command = [sys.executable, "-m", "triton_front", "serve"]
+    run = subprocess.run(
+        command, cwd=ROOT / "containers/triton", env=os.environ | environment, capture_output=True, text=True
+    )
+    assert run.returncode == 1 and message in run.stderr and run.stderr.count("\n") == 1

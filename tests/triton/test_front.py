@@ -1,0 +1,206 @@
+"""The front's policy over real HTTP, with ensembles that stall or fail on demand."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from triton_front import service as service_module
+from triton_front import streaming
+from triton_front.ensembles import Answer, Similarity
+from triton_front.errors import ApiError, FatalError
+from triton_front.repository import SIMILARITY, VLM, Machine
+from triton_front.routes import make_app
+from triton_front.service import Service
+from triton_front.settings import Settings
+from triton_steps import stages
+
+PAIR = {"text_a": "a", "text_b": "b"}
+STALL = {"image": "AAAA", "question": "stall"}
+
+
+class Ensembles:
+    def __init__(self):
+        self.ready = {SIMILARITY, VLM}
+        self.batches, self.caps = [], []
+        self.generating = 0
+        self.failure = None
+
+    async def are_ready(self, names):
+        return set(names) <= self.ready
+
+    async def score(self, pairs):
+        if self.failure:
+            raise self.failure
+        self.batches.append(len(pairs))
+        if pairs[0][0] == "stall":
+            await asyncio.Future()
+        return [Similarity(len(a) / 1000, "different", False) for a, _ in pairs]
+
+    async def ask(self, image, question, max_tokens):
+        self.caps.append(max_tokens)
+        self.generating += 1
+        try:
+            yield Answer("so far", stages.split("<CAPTION>so far", complete=False), "", 9, 1)
+            if question == "stall":
+                await asyncio.Future()
+            if question == "fail":
+                raise ApiError("internal_error", "Out of memory.")
+            yield Answer("end", stages.split("<CAPTION>so far<CONCLUSION>end", complete=True), "stop", 9, 2)
+        finally:
+            self.generating -= 1
+
+
+@dataclass
+class Front:
+    http: TestClient
+    service: Service
+    ensembles: Ensembles
+
+    async def call(self, body):
+        reply = await self.http.post("/invocations", json=body)
+        return reply.status, await reply.json()
+
+    async def stream(self, body):
+        reply = await self.http.post("/invocations", json=body | {"stream": True})
+        return [json.loads(line) async for line in reply.content]
+
+    async def ping(self):
+        return (await self.http.get("/ping")).status
+
+    async def until_generating(self, count):
+        async with asyncio.timeout(60):
+            while self.ensembles.generating != count:
+                await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+async def start():
+    async def start(*, warm=True, gpus=1, **settings):
+        ensembles = Ensembles()
+        service = Service(Settings(**settings), Machine(gpus, 2, True), ensembles)
+        if warm:
+            await service.warm_up()
+        http = await cleanup.enter_async_context(TestClient(TestServer(make_app(service), host="127.0.0.1")))
+        return Front(http, service, ensembles)
+
+    async with AsyncExitStack() as cleanup:
+        yield start
+
+
+async def test_ping_is_200_only_while_both_ensembles_are_ready(start):
+    front = await start(warm=False)
+    assert await front.ping() == 503
+    assert (await front.call(PAIR))[1]["code"] == "not_ready"
+    await front.service.warm_up()
+    assert await front.ping() == (await front.http.post("/ping")).status == 200
+    for front.ensembles.ready in ({SIMILARITY}, {VLM}):
+        assert await front.ping() == 503
+
+
+async def test_a_model_that_loads_but_cannot_answer_stops_the_start(start):
+    front = await start(warm=False)
+    front.ensembles.failure = ApiError("internal_error", "No kernel image.")
+    with pytest.raises(FatalError, match=r"failed its first request\. No kernel image"):
+        await front.service.warm_up()
+
+
+@pytest.mark.parametrize(("off", "refused"), [("similarity", PAIR), ("vlm", STALL)])
+async def test_a_call_to_a_model_that_is_off_names_the_setting(start, off, refused):
+    status, reply = await (await start(**{f"{off}_enabled": False})).call(refused)
+    assert (status, reply["code"]) == (404, "model_disabled")
+    assert f"triton.{off}.enabled=true" in reply["error"]
+
+
+async def test_a_long_list_goes_in_batches_and_keeps_its_order(start):
+    front = await start(similarity_max_batch_size=8)
+    _, reply = await front.call({"pairs": [["a" * length, "b"] for length in range(1, 21)]})
+    assert [result["score"] for result in reply["results"]] == [length / 1000 for length in range(1, 21)]
+    assert front.ensembles.batches[-3:] == [8, 8, 4]
+
+
+async def test_pairs_that_take_too_long_get_a_504_that_says_how_far_they_got(start, monkeypatch):
+    monkeypatch.setattr(service_module, "SIMILARITY_SECONDS", 0.05)
+    status, reply = await (await start(similarity_max_batch_size=1)).call({"pairs": [["a", "b"], ["stall", "b"]]})
+    assert status == 504 and "1 of 2 pairs" in reply["error"]
+
+
+async def test_the_token_cap_is_the_lower_of_the_callers_and_the_endpoints(start):
+    front = await start(vlm_max_tokens=100)
+    for wanted in (5, 10**30, None):
+        await front.call(STALL | {"question": "?", "max_tokens": wanted})
+    assert front.ensembles.caps[-3:] == [5, 100, 100]
+
+
+async def test_each_kind_of_call_has_its_own_deadline_and_keeps_its_text(start):
+    plain, streamed = await start(vlm_deadline_seconds=1), await start(vlm_stream_deadline_seconds=1)
+    unhurried = [asyncio.create_task(call) for call in (plain.stream(STALL), streamed.call(STALL))]
+    (status, reply), lines = await asyncio.gather(plain.call(STALL), streamed.stream(STALL))
+    assert (status, reply["finish_reason"], reply["caption"], reply["answer"]) == (200, "deadline", "so far", "so far")
+    assert lines[0] == {"stage": "caption", "text": "so far"} and lines[-1]["finish_reason"] == "deadline"
+    assert all(task.cancel() for task in unhurried)
+
+
+async def test_a_full_queue_answers_429_while_the_others_and_similarity_go_on(start):
+    front = await start(gpus=2, vlm_max_batch_size=2, vlm_max_queue=1)
+    callers = [asyncio.create_task(front.call(STALL)) for _ in range(5)]
+    await front.until_generating(5)
+    for body in (STALL, STALL | {"stream": True}):
+        status, reply = await front.call(body)
+        assert (status, reply["code"]) == (429, "busy")
+    assert (await front.call(PAIR))[0] == 200
+    callers.pop().cancel()
+    await front.until_generating(4)
+    assert (await front.call(STALL | {"question": "?"}))[1]["answer"] == "end"
+    assert all(task.cancel() for task in callers)
+    await front.until_generating(0)
+
+
+async def test_a_quiet_stream_is_kept_alive_with_empty_text(start, monkeypatch):
+    monkeypatch.setattr(streaming, "KEEPALIVE_SECONDS", 0.01)
+    reply = await (await start()).http.post("/invocations", json=STALL | {"stream": True})
+    texts = [json.loads(await reply.content.readline())["text"] for _ in range(3)]
+    reply.close()
+    assert texts == ["so far", "", ""]
+
+
+async def test_a_failure_is_a_500_or_a_streams_last_line_and_only_those_count_as_errors(start, caplog):
+    front = await start()
+    assert (await front.stream(STALL | {"question": "fail"}))[-1] == {
+        "error": "Out of memory.",
+        "code": "internal_error",
+    }
+    front.ensembles.failure = KeyError("bug")
+    assert (await front.call(PAIR))[0] == 500 and "KeyError" in caplog.text
+    assert (await front.call({}))[0] == 400
+    assert json.loads(front.service.metrics.embedded_line())["Errors"] == 2
+    assert json.loads(front.service.metrics.embedded_line())["Errors"] == 0
+    assert "sagestream_errors_total 2.0" in await (await front.http.get("/metrics")).text()
+
+
+async def test_a_drain_refuses_new_calls_and_ends_the_open_ones_with_their_text(start):
+    front = await start()
+    caller = asyncio.create_task(front.stream(STALL))
+    await front.until_generating(1)
+    await front.service.drain(0.05)
+    assert (await caller)[-1]["answer"] == "so far"
+    assert (await front.ping(), (await front.call(PAIR))[1]["code"]) == (503, "going_away")
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+async def test_a_body_past_the_limit_and_an_unknown_route_get_json_errors(start):
+    front = await start()
+    status, reply = await front.call(STALL | {"image": "A" * (7 << 20)})
+    assert (status, reply["code"]) == (413, "too_large")
+    assert (await (await front.http.get("/invocations")).json())["code"] == "not_found"
+
+
+@pytest.mark.parametrize("name", ["猫" * 5000, "\x01" * 5000, "🐈" * 5000], ids=["chinese", "escaped", "emoji"])
+async def test_an_error_fits_in_the_2048_characters_that_sagemaker_passes_on(start, name):
+    front = await start()
+    for body in (PAIR | {f"{n}{name}": 1 for n in range(9)}, {"inputs": [{"name": name, "datatype": "", "shape": []}]}):
+        reply = await front.http.post("/invocations", json=body)
+        assert reply.status == 400 and len(await reply.text()) <= 2048
