@@ -1,4 +1,4 @@
-.PHONY: demo setup prerequisites setup-engines lint test test-engines lock
+.PHONY: demo setup prerequisites setup-engines lint test pytest test-engines lock
 .DELETE_ON_ERROR:
 
 # uv compiles nothing, so without bytecode every run would compile the CDK and torch again.
@@ -27,18 +27,25 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	printf '%s\n' containers/triton/model_repository/*/1/model.py | xargs -n 1 $(BIN)/mypy --no-error-summary
 
-test: setup .venvs/bidi/.ready lint
+# Side by side, because mypy's first reading of the CDK takes over a minute.
+test: setup .venvs/bidi/.ready
+	@$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: setup .venvs/bidi/.ready
 	$(BIN)/pytest -m "not engines"
 
 test-engines: setup-engines .venvs/bidi/.ready
 	$(BIN)/pytest -m engines
 
-# Without its "+cpu" suffix the torch pin fits every machine.
+# Without its "+cpu" suffix the torch pin fits every machine. NumPy 1 is for Triton's wheel, and ends at Python 3.12.
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile -q $(WHEELS) --no-header --no-annotate --all-extras --group dev pyproject.toml \
 		-o requirements.txt
-	sed -i.old 's/+cpu$$//' requirements.txt && rm requirements.txt.old
+	sed -i.old -e 's/+cpu$$//' -e '/^numpy==/s/$$/ ; python_version < "3.13"/' \
+		-e '/^nvidia-pytriton==/s/$$/ ; sys_platform == "linux" and python_version < "3.13"/' requirements.txt
+	rm requirements.txt.old
 
 $(BIN)/uv:
 	@echo "==> Creating .venv"

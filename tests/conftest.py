@@ -3,7 +3,7 @@ import sys
 
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.rehearsal"]
+pytest_plugins = ["tests.support.rehearsal", "tests.support.triton_models"]
 
 # Set before any AWS SDK loads, and inherited by every process that a test starts.
 for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):
@@ -20,7 +20,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
-    JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION="1",
+    JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION="20",
     JSII_SILENCE_WARNING_DEPRECATED_NODE_VERSION="1",
 )
 

@@ -26,7 +26,7 @@ def synthesize(stack_id: str, context: Mapping[str, object], out_dir: Path) -> d
         "CDK_OUTDIR": str(out_dir),
         "CDK_CONTEXT_JSON": json.dumps({**_saved_context(app.parent), **context}),
         "JSII_SILENCE_WARNING_DEPRECATED_NODE_VERSION": "1",
-        "JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION": "1",
+        "JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION": "20",
         "JSII_SILENCE_WARNING_UNTESTED_NODE_VERSION": "1",
     }
     try:
