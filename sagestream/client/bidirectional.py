@@ -6,6 +6,7 @@ import contextlib
 import json
 import re
 from collections.abc import AsyncGenerator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class _Http(AWSCRTHTTPClient):
 
     def __init__(self, ca_file: str | None) -> None:
         super().__init__()
+        self._writer: asyncio.Task[None] | None = None
         if ca_file:
             options = crt_io.TlsContextOptions()
             try:
@@ -45,6 +47,24 @@ class _Http(AWSCRTHTTPClient):
     def __deepcopy__(self, memo: Any) -> "_Http":
         # The SDK copies its settings. A copy would lose the CA, and hold a socket that could not be closed from here.
         return self
+
+    async def _await_response(self, stream: Any) -> Any:
+        """Closes two gaps in CRT: it waits for ever on a socket that dies unanswered, and it orphans its writer."""
+
+        def fail_if_unanswered(completion: Future[int]) -> None:
+            if not stream._response_status_future.done():
+                stream._response_status_future.set_exception(ConnectionResetError(str(completion.exception())))
+
+        stream._completion_future.add_done_callback(fail_if_unanswered)
+        stream._writer.add_done_callback(lambda writer: writer.cancelled() or writer.exception())
+        self._writer = stream._writer
+        return await super()._await_response(stream)
+
+    async def close(self) -> None:
+        await super().close()
+        if self._writer:
+            self._writer.cancel()
+            await asyncio.wait([self._writer], timeout=_CLOSE_SECONDS)
 
 
 async def connect(runtime: Runtime, url: str, settings: Json, audio: ReplayBuffer) -> AsyncGenerator[Json, None]:
@@ -120,6 +140,8 @@ class _Connection:
         self._waiting = asyncio.create_task(self._stream.output_stream.receive())
         answered, overdue = self._audio.sent, False
         while not (await asyncio.wait([self._waiting], timeout=_SILENT_SERVER_SECONDS / 2))[0]:
+            if self._sending and self._sending.done():
+                self._sending.result()
             if overdue:
                 raise Unavailable(f"The endpoint sent nothing for {_SILENT_SERVER_SECONDS} s.", "disconnected")
             unanswered = self._audio.format.seconds_in(self._audio.written - answered)
@@ -128,19 +150,21 @@ class _Connection:
 
     async def _send_all(self, settings: Json) -> None:
         # The input stays open after the last commit: SageMaker has no half-close, and the last words would be lost.
-        await self._send({"type": "session.update", **settings})
-        while chunk := await self._audio.read(self._audio.format.seconds_in(_FRAME_BYTES)):
-            await self._send({"type": "input_audio_buffer.append", "audio": base64.b64encode(chunk).decode()})
-        await self._send({"type": "input_audio_buffer.commit", "final": True})
+        with contextlib.suppress(OSError):  # Why the stream closed is for the receiving side to say.
+            await self._send({"type": "session.update", **settings})
+            while chunk := await self._audio.read(self._audio.format.seconds_in(_FRAME_BYTES)):
+                await self._send({"type": "input_audio_buffer.append", "audio": base64.b64encode(chunk).decode()})
+            await self._send({"type": "input_audio_buffer.commit", "final": True})
 
     async def _send(self, event: Json) -> None:
-        part = models.RequestPayloadPart(json.dumps(event).encode(), data_type="UTF8", completion_state="COMPLETE")
-        await self._stream.input_stream.send(models.RequestStreamEventPayloadPart(part))
+        frame = json.dumps(event).encode()
+        part = models.RequestPayloadPart(bytes_=frame, data_type="UTF8", completion_state="COMPLETE")
+        await self._stream.input_stream.send(models.RequestStreamEventPayloadPart(value=part))
 
 
 def _translate(error: Exception, runtime: Runtime, url: str, *, opened: bool) -> SagestreamError:
     name, message = runtime.endpoint.name, str(getattr(error, "message", None) or error)
-    if opened:
+    if opened or isinstance(error, ConnectionResetError):
         return Unavailable(f"The connection to {name} was lost: {message}", "disconnected")
     if isinstance(error, models.ModelError):
         # A container that is still loading, or a burst of new streams, gives a 424 that says nothing.
