@@ -60,12 +60,15 @@ def command(stacks: tuple[str, ...], pairs: tuple[str, ...], profile: str | None
 
 
 def _app_context() -> dict[str, Any]:
-    """Settings in cdk.json reach a deploy, so they must reach its checks."""
-    path = Path("cdk.json")
-    try:
-        return dict(json.loads(path.read_bytes()).get("context", {})) if path.is_file() else {}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise click.ClickException(f"{path.resolve()} is not a JSON object with a `context` object: {error}") from None
+    """Settings that the CDK finds in the app's files reach a deploy, so they must reach its checks."""
+    context: dict[str, Any] = {}
+    for path in filter(Path.is_file, (Path("cdk.context.json"), Path("cdk.json"))):
+        try:
+            saved = json.loads(path.read_bytes())
+            context |= saved.get("context", {}) if path.name == "cdk.json" else saved
+        except (ValueError, TypeError, AttributeError) as error:
+            raise click.ClickException(f"The context in {path.resolve()} is not a JSON object: {error}") from None
+    return context
 
 
 def _show(finding: "Finding") -> None:

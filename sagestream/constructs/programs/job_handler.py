@@ -190,6 +190,9 @@ def respond(event: Json, failure: str | None) -> None:
     reply["Reason"] = failure or "Done"
     # A new tag or prefix keeps this id, so CloudFormation asks for nothing old to be deleted.
     reply["PhysicalResourceId"] = properties.get("ProjectName") or properties["BucketName"]
+    if event["RequestType"] == "Delete":
+        # After a creation that never answered, the id is one that CloudFormation made up, and it must hear it back.
+        reply["PhysicalResourceId"] = event["PhysicalResourceId"]
     print(json.dumps(reply))
     body = json.dumps(reply, ensure_ascii=False).encode()
     request = urllib.request.Request(event["ResponseURL"], body, {"Content-Type": ""}, method="PUT")

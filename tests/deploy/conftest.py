@@ -1,0 +1,59 @@
+import aws_cdk as cdk
+import pytest
+
+from sagestream.config import load_settings
+from stacks import TritonInferenceStack, VoiceStreamingStack
+from tests.deploy.emulator.account import ROOT, emulating
+from tests.support.hub import Hub
+from tests.support.wsgi import serving
+
+MANIFEST = 'repo = "team/{name}"\nfiles = ["config.json", "*.safetensors"]\nlicense = "MIT"\n'
+CONVERSION = """
+import pathlib, sys
+source, output = map(pathlib.Path, sys.argv[1:3])
+(output / "model.onnx").write_bytes((source / "model.safetensors").read_bytes())
+"""
+
+
+@pytest.fixture(scope="session")
+def hub():
+    hub = Hub()
+    hub.commit({"config.json": b"{}", "model.safetensors": b"weights", "README.md": b"not needed"})
+    return hub
+
+
+@pytest.fixture(scope="session")
+def account(tmp_path_factory, hub):
+    with (
+        serving(hub) as url,
+        emulating(tmp_path_factory.mktemp("account"), HF_ENDPOINT=url, MODELSCOPE_ENDPOINT=url) as account,
+    ):
+        account.cdk("bootstrap", "aws://000000000000/us-east-1", "--app", "")
+        yield account
+
+
+@pytest.fixture(scope="session")
+def small_models(tmp_path_factory):
+    """Settings that swap the production models for a few bytes on the hub."""
+    folder = tmp_path_factory.mktemp("manifests")
+    (folder / "convert.py").write_text(CONVERSION)
+    converted = 'source = "modelscope"\n[convert]\nscript = "convert.py"\n'
+    manifests = {"voice": "", "triton.similarity": converted, "triton.vlm": ""}
+    for name, rest in manifests.items():
+        (folder / f"{name}.toml").write_text(MANIFEST.format(name=name) + rest)
+    return {f"{name}.manifest": str(folder / f"{name}.toml") for name in manifests}
+
+
+@pytest.fixture(scope="session")
+def assembly(tmp_path_factory, small_models):
+    """Synthesizes in this process, which saves the CLI loading the CDK for every step."""
+
+    def synthesize(context, *, triton=False):
+        app = cdk.App(outdir=str(tmp_path_factory.mktemp("cdk.out")))
+        settings = load_settings(small_models | context, root=ROOT)
+        VoiceStreamingStack(app, "VoiceStreamingStack", settings=settings)
+        if triton:
+            TritonInferenceStack(app, "TritonInferenceStack", settings=settings)
+        return app.synth().directory
+
+    return synthesize

@@ -1,0 +1,55 @@
+"""Serves the account on the listening socket whose descriptor is the argument."""
+
+import json
+import socket
+import sys
+
+import uvicorn
+from ministack import app as ministack
+from ministack.core import iam_actions
+from ministack.services import s3
+from ministack.services.cloudformation import provisioners
+
+from tests.deploy.emulator import codebuild, sagemaker
+
+
+def refuse_to_delete_full_buckets():
+    handler = provisioners._RESOURCE_HANDLERS["AWS::S3::Bucket"]
+    delete = handler["delete"]
+
+    def delete_if_empty(name, properties):
+        if s3._buckets.get(name, {}).get("objects"):
+            raise ValueError("The bucket you tried to delete is not empty")
+        delete(name, properties)
+
+    handler["delete"] = delete_if_empty
+
+
+def name_resources_as_iam_does():
+    """ministack checks a log stream against its group's ARN, and a build against "*" instead of its project."""
+    coarse = iam_actions.extract_resource_arn
+
+    def resource_arn(service, method, path, headers, body, query, region, account):
+        arn = coarse(service, method, path, headers, body, query, region, account)
+        request = json.loads(body or "{}") if service in ("logs", "codebuild") else {}
+        if "logStreamName" in request:
+            return f"{arn}:log-stream:{request['logStreamName']}"
+        if build := request.get("id") or request.get("ids", [None])[0]:
+            return f"arn:aws:codebuild:{region}:{account}:project/{build.partition(':')[0]}"
+        return arn
+
+    iam_actions.extract_resource_arn = resource_arn
+
+
+async def as_if_over_tls(scope, receive, send):
+    """The buckets' policies deny plain HTTP."""
+    await ministack.app(scope | {"scheme": "https"}, receive, send)
+
+
+refuse_to_delete_full_buckets()
+name_resources_as_iam_does()
+codebuild.install()
+sagemaker.install()
+# ministack's start-up looks for a Docker engine, and removes the containers of any other ministack there.
+config = uvicorn.Config(as_if_over_tls, lifespan="off", log_level="warning", timeout_keep_alive=75)
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -1,0 +1,150 @@
+"""CloudFormation handlers for SageMaker and its scaling, which refuse what AWS documents that it refuses.
+
+Tests read what exists in sagemaker.json. A container crashes with the text of the file `crash`, if there is one.
+"""
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+from ministack.core.responses import get_account_id
+from ministack.services.cloudformation import provisioners, stacks
+
+from tests.deploy.emulator.roles import assume, client, write_log
+from tests.support.docker import SCHEMA_2
+
+FOLDER = Path(os.environ["EMULATOR_FOLDER"])
+state = {"models": {}, "configs": {}, "endpoints": {}, "targets": {}, "policies": {}}
+
+
+def install():
+    handlers = {
+        "AWS::SageMaker::Model": handler("models", create_model),
+        "AWS::SageMaker::EndpointConfig": handler("configs", create_config),
+        "AWS::SageMaker::Endpoint": handler("endpoints", create_endpoint, update_endpoint),
+        "AWS::ApplicationAutoScaling::ScalableTarget": handler("targets", register_target),
+        "AWS::ApplicationAutoScaling::ScalingPolicy": handler("policies", put_policy),
+    }
+    provisioners._RESOURCE_HANDLERS.update(handlers)
+    # They call the account's other services, which the event loop must stay free to answer.
+    on_thread = stacks._runs_on_worker_thread
+    stacks._runs_on_worker_thread = lambda kind: kind in handlers or on_thread(kind)
+    save()
+
+
+def handler(table, create, update=None):
+    """Each function returns a name, a record and attributes. With no `update`, a change creates the resource anew."""
+
+    def store(name, record, attributes):
+        state[table][name] = record
+        save()
+        return f"arn:aws:sagemaker:us-east-1:{get_account_id()}:{table[:-1]}/{name}", attributes
+
+    def delete(arn, properties):
+        state[table].pop(arn.partition("/")[2], None)
+        save()
+
+    return {
+        "create": lambda logical_id, properties, stack: store(*create(properties)),
+        "update": lambda arn, old, properties, stack: store(*(update or create)(properties)),
+        "delete": delete,
+    }
+
+
+def save():
+    (FOLDER / "sagemaker.new").write_text(json.dumps(state))
+    (FOLDER / "sagemaker.new").replace(FOLDER / "sagemaker.json")
+
+
+def create_model(properties):
+    fetch_image_and_weights(properties)
+    name = uuid.uuid4().hex
+    return name, properties, {"ModelName": name}
+
+
+def fetch_image_and_weights(model):
+    credentials, container = assume(model["ExecutionRoleArn"]), model["PrimaryContainer"]
+    repository, _, tag = container["Image"].partition("/")[2].partition(":")
+    ecr = client("ecr", credentials)
+    ecr.get_authorization_token()
+    images = ecr.batch_get_image(repositoryName=repository, imageIds=[{"imageTag": tag}])["images"]
+    if [json.loads(image["imageManifest"])["mediaType"] for image in images] != [SCHEMA_2]:
+        raise ValueError(f"Requested image {container['Image']} not found, or of an unsupported manifest media type.")
+    uri = container["ModelDataSource"]["S3DataSource"]["S3Uri"]
+    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+    s3 = client("s3", credentials)
+    keys = [item["Key"] for item in s3.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])]
+    if not keys or not prefix.endswith("/") or any(key.endswith("/") for key in keys):
+        raise ValueError(f"Could not find model data at {uri}.")
+    return sorted(key.removeprefix(prefix) for key in keys if s3.get_object(Bucket=bucket, Key=key)["Body"].read())
+
+
+def create_config(properties):
+    (variant,) = properties["ProductionVariants"]
+    if variant["ModelName"] not in state["models"]:
+        raise ValueError(f"Could not find model {variant['ModelName']}.")
+    name = uuid.uuid4().hex
+    return name, variant, {"EndpointConfigName": name}
+
+
+def create_endpoint(properties):
+    if properties["EndpointName"] in state["endpoints"]:
+        raise ValueError(f"Cannot create already existing endpoint {properties['EndpointName']}.")
+    return launch(properties)
+
+
+def update_endpoint(properties):
+    name = properties["EndpointName"]
+    running = state["endpoints"][name]
+    if properties["EndpointConfigName"] == running["config"]:
+        raise ValueError(f"Cannot update endpoint {name} with the currently in use endpoint configuration.")
+    variant = state["configs"][properties["EndpointConfigName"]]
+    is_scaled = f"endpoint/{name}/variant/{running['variant']}" in state["targets"]
+    if is_scaled and (variant["VariantName"], variant["InstanceType"]) != (running["variant"], running["type"]):
+        raise ValueError(
+            f"The variant {running['variant']} is registered as a scalable target with Application Auto Scaling. "
+            "Deregister it before changing its name or instance type."
+        )
+    # The old fleet serves until the new one is in service, and takes over again in a rollback.
+    fetch_image_and_weights(state["models"][state["configs"][running["config"]]["ModelName"]])
+    return launch(properties, updates=running["updates"] + 1)
+
+
+def launch(properties, updates=0):
+    name, config = properties["EndpointName"], properties["EndpointConfigName"]
+    variant = state["configs"][config]
+    model = state["models"][variant["ModelName"]]
+    alarms = [alarm["AlarmName"] for alarm in properties["DeploymentConfig"]["AutoRollbackConfiguration"]["Alarms"]]
+    if len(client("cloudwatch").describe_alarms(AlarmNames=alarms)["MetricAlarms"]) != len(alarms):
+        raise ValueError(f"Could not find every one of the alarms {alarms}.")
+    files = fetch_image_and_weights(model)
+    crash = (FOLDER / "crash").read_text() if (FOLDER / "crash").exists() else ""
+    stream = f"{variant['VariantName']}/i-{uuid.uuid4().hex[:17]}"
+    lines = ["Loading the model", crash or "Ready"]
+    write_log(assume(model["ExecutionRoleArn"]), f"/aws/sagemaker/Endpoints/{name}", stream, lines)
+    if crash:
+        raise ValueError(f"The primary container for {variant['VariantName']} did not pass the ping health check.")
+    record = {
+        "config": config,
+        "variant": variant["VariantName"],
+        "type": variant["InstanceType"],
+        "container": model["PrimaryContainer"],
+        "files": files,
+        "updates": updates,
+    }
+    return name, record, {"EndpointName": name}
+
+
+def register_target(properties):
+    _, endpoint, _, variant = properties["ResourceId"].split("/")
+    if state["endpoints"].get(endpoint, {}).get("variant") != variant:
+        raise ValueError(f"Endpoint {endpoint} has no variant {variant} in service.")
+    return properties["ResourceId"], properties, {}
+
+
+def put_policy(properties):
+    target = properties["ScalingTargetId"].partition("/")[2]
+    if target not in state["targets"]:
+        raise ValueError(f"No scalable target registered for {target}.")
+    return f"{target}/{properties['PolicyName']}", properties, {}
