@@ -2,6 +2,8 @@
 ARG BASE_IMAGE=nvcr.io/nvidia/tritonserver:25.09-py3
 FROM ${BASE_IMAGE}
 
+# The linter takes TOKENIZERS_PARALLELISM for a secret.
+# hadolint ignore=DL3064
 ENV PYTHONUNBUFFERED=1 \
     HF_HUB_OFFLINE=1 \
     HF_HUB_DISABLE_PROGRESS_BARS=1 \

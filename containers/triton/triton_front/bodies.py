@@ -48,7 +48,7 @@ class Pairs(_Body):
 class Question(_Body):
     image: bytes = Field(min_length=1)
     question: Annotated[str, Field(max_length=MAX_QUESTION_CHARACTERS), AfterValidator(_not_blank)]
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
     stream: bool | None = False
 
     @field_validator("image", mode="before")

@@ -12,28 +12,28 @@ class Settings(BaseSettings):
 
     model_dir: Path = Path("/opt/ml/model")
     bind_host: str = "0.0.0.0"
-    sagemaker_bind_to_port: int = Field(8080, ge=1, le=65535)
+    sagemaker_bind_to_port: int = Field(default=8080, ge=1, le=65535)
     endpoint_name: str = "triton-ensembles"
 
     triton_home: Path = Path("/opt/tritonserver")
-    triton_http_port: int | None = Field(None, ge=1, le=65535)
+    triton_http_port: int | None = Field(default=None, ge=1, le=65535)
     """Opens Triton's own HTTP port on loopback, for benchmarks."""
 
     similarity_enabled: bool = True
-    similarity_max_batch_size: int = Field(32, ge=1, le=256)
-    similarity_batch_delay_ms: float = Field(2, ge=0, le=1000)
-    similarity_instances_per_gpu: int = Field(1, ge=1, le=8)
-    similarity_max_queue: int = Field(64, ge=0, le=4096)
+    similarity_max_batch_size: int = Field(default=32, ge=1, le=256)
+    similarity_batch_delay_ms: float = Field(default=2, ge=0, le=1000)
+    similarity_instances_per_gpu: int = Field(default=1, ge=1, le=8)
+    similarity_max_queue: int = Field(default=64, ge=0, le=4096)
 
     vlm_enabled: bool = True
-    vlm_max_batch_size: int = Field(4, ge=1, le=16)
-    vlm_batch_delay_ms: float = Field(300, ge=0, le=5000)
-    vlm_instances_per_gpu: int = Field(1, ge=1, le=8)
-    vlm_max_queue: int = Field(4, ge=0, le=256)
-    vlm_max_tokens: int = Field(2048, ge=1, le=8192)
+    vlm_max_batch_size: int = Field(default=4, ge=1, le=16)
+    vlm_batch_delay_ms: float = Field(default=300, ge=0, le=5000)
+    vlm_instances_per_gpu: int = Field(default=1, ge=1, le=8)
+    vlm_max_queue: int = Field(default=4, ge=0, le=256)
+    vlm_max_tokens: int = Field(default=2048, ge=1, le=8192)
     # SageMaker ends a plain call after 60 s and a response stream after 480 s.
-    vlm_deadline_seconds: float = Field(55, ge=1, le=58)
-    vlm_stream_deadline_seconds: float = Field(465, ge=1, le=475)
+    vlm_deadline_seconds: float = Field(default=55, ge=1, le=58)
+    vlm_stream_deadline_seconds: float = Field(default=465, ge=1, le=475)
     vlm_processor_options: dict[str, Any] = Field(default_factory=dict)
     """Keywords for the model's processor, as JSON."""
 

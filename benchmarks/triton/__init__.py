@@ -1,0 +1,1 @@
+"""The Triton endpoint's benchmark: `python -m benchmarks.triton --help`."""
