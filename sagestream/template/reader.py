@@ -15,7 +15,10 @@ BUCKET = "AWS::S3::Bucket"
 REPOSITORY = "AWS::ECR::Repository"
 IMAGE_BUILD = "Custom::SagestreamImage"
 STAGED_WEIGHTS = "Custom::SagestreamWeights"
+EMPTY_BUCKET = "Custom::SagestreamEmptyBucket"
 DURABLE_LOG_GROUP = "Custom::DurableLogGroup"
+
+POLICIES = ("AWS::IAM::Policy", "AWS::IAM::ManagedPolicy", "AWS::IAM::RolePolicy")
 
 METADATA_KEY = "sagestream"
 
@@ -38,6 +41,11 @@ class Resource:
         """What sagestream's constructs recorded about the resource."""
         return self.body.get("Metadata", {}).get(METADATA_KEY, {})
 
+    @property
+    def endpoint_name(self) -> str:
+        """The logical id stands in for a name that CloudFormation makes up."""
+        return text(self.get("EndpointName")) or self.id
+
     def get(self, *path: str) -> Any:
         return dig(self.properties, *path)
 
@@ -54,6 +62,15 @@ class Template:
     @property
     def notes(self) -> dict[str, Any]:
         return self.body.get("Metadata", {}).get(METADATA_KEY, {})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that the template was made from, by dotted key."""
+        return {key: json.loads(value) for key, value in self.notes.get("settings", {}).items()}
+
+    def setting(self, endpoint: Resource, key: str) -> Any:
+        """None for an endpoint that sagestream did not make."""
+        return self.settings.get(f"{endpoint.notes.get('settings')}.{key}")
 
     def of_type(self, *types: str) -> list[Resource]:
         return [resource for resource in self.resources.values() if resource.type in types]
@@ -84,8 +101,10 @@ class Template:
     def models_of(self, endpoint: Resource) -> list[Resource]:
         return self.named_in(self.variants_of(endpoint), MODEL)
 
-    def targets_of(self, endpoint: Resource) -> list[Resource]:
+    def targets_of(self, endpoint: Resource, variant: str | None = None) -> list[Resource]:
         def scales(resource_id: Any) -> bool:
+            if variant and not text(resource_id).endswith(f"/variant/{variant}"):
+                return False
             name = endpoint.get("EndpointName")
             by_name = name is not None and text(resource_id).startswith(f"endpoint/{text(name)}/")
             return by_name or endpoint.id in references(resource_id)
@@ -154,6 +173,10 @@ def variants(config: Resource) -> list[dict[str, Any]]:
 def instance_types(variant: dict[str, Any]) -> list[str]:
     pools = sorted(as_list(variant.get("InstancePools")), key=lambda pool: number(pool.get("Priority")) or 0)
     return [text(holder["InstanceType"]) for holder in (variant, *pools) if "InstanceType" in holder]
+
+
+def weights_uri(container: dict[str, Any]) -> Any:
+    return dig(container, "ModelDataSource", "S3DataSource", "S3Uri") or container.get("ModelDataUrl")
 
 
 def containers(model: Resource) -> list[dict[str, Any]]:

@@ -33,7 +33,6 @@ MIN_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS = 60, 3600
 SECONDS_PER_GIB = 20
 """Downloading or loading weights at a cautious 50 MiB/s."""
 
-_POLICIES = ("AWS::IAM::Policy", "AWS::IAM::ManagedPolicy", "AWS::IAM::RolePolicy")
 _PRODUCERS = (reader.IMAGE_BUILD, reader.STAGED_WEIGHTS, "Custom::CDKBucketDeployment", "Custom::CDKECRDeployment")
 
 
@@ -70,7 +69,7 @@ def model_waits(template: Template) -> Findings:
         roles = template.named_in(model.get("ExecutionRoleArn"), "AWS::IAM::Role")
         needed = [
             policy
-            for policy in template.of_type(*_POLICIES)
+            for policy in template.of_type(*reader.POLICIES)
             if any(role in roles for role in template.named_in([policy.get("Roles"), policy.get("RoleName")]))
         ]
         stores = _stores(template, model)
@@ -104,7 +103,7 @@ def ami_matches_cuda(template: Template) -> Findings:
                 image, noted = container.get("Image"), model.notes.get("cuda")
                 # A note describes the image that it was written for, not one that an override put in its place.
                 trusted = noted and text(model.notes.get("image")) == text(image)
-                version = cuda.parse_version(noted) if trusted else cuda.cuda_of_image(text(image))
+                version = cuda.parse_version(text(noted)) if trusted else cuda.cuda_of_image(text(image))
                 if version and not cuda.ami_runs(ami, version):
                     fix = cuda.ami_for(version) or "an image built for CUDA 13.0"
                     yield config, f"{ami} does not run the image's CUDA {cuda.format_version(version)}. Use {fix}."
@@ -206,7 +205,7 @@ def artifacts_never_expire(template: Template) -> Findings:
                 r'"tagStatus"\s*:\s*"(any|tagged)"', text(store.get("LifecyclePolicy", "LifecyclePolicyText"))
             ):
                 yield store, f"A lifecycle rule expires the tagged images of {model.id}. {consequence}"
-            uris = text({"Fn::Join": [" ", [_weights_uri(container) for container in containers(model)]]})
+            uris = text({"Fn::Join": [" ", [reader.weights_uri(container) for container in containers(model)]]})
             for rule in as_list(store.get("LifecycleConfiguration", "Rules")):
                 archives = re.search(
                     r'"(GLACIER|DEEP_ARCHIVE)"', json.dumps([rule.get("Transitions"), rule.get("Transition")])
@@ -214,10 +213,6 @@ def artifacts_never_expire(template: Template) -> Findings:
                 removes = archives or "ExpirationInDays" in rule or "ExpirationDate" in rule
                 if removes and rule.get("Status") == "Enabled" and f"/{text(rule.get('Prefix'))}" in uris:
                     yield store, f"A lifecycle rule expires or archives the weights of {model.id}. {consequence}"
-
-
-def _weights_uri(container: dict[str, Any]) -> Any:
-    return dig(container, "ModelDataSource", "S3DataSource", "S3Uri") or container.get("ModelDataUrl")
 
 
 def no_managed_scaling_without_components(template: Template) -> Findings:

@@ -1,0 +1,6 @@
+"""Explains what deploying one synthesized app over another will do. It needs no credentials, and no CDK."""
+
+from sagestream.review.assembly import ReviewError
+from sagestream.review.report import Review, review
+
+__all__ = ["Review", "ReviewError", "review"]

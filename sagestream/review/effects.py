@@ -1,0 +1,140 @@
+"""What a deploy does to an endpoint's image, weights and fleet, and what its callers notice."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sagestream.review.change import Change
+from sagestream.review.fleet import Fleet, fleets_of, quota_needed
+from sagestream.review.markdown import code, codes, duration
+from sagestream.template import reader
+from sagestream.template.reader import Resource, Template, containers, dig, is_true, number, text, weights_uri
+
+UNCHANGED = "Unchanged."
+_SWITCHES = {
+    "ENABLE_STREAMING": "Live streams and sessions",
+    "SIMILARITY_ENABLED": "Similarity calls",
+    "VLM_ENABLED": "Questions about pictures",
+}
+
+
+def describe_endpoint(change: Change, earlier: Resource | None, later: Resource | None) -> dict[str, str]:
+    """The rows of an endpoint's table; none if the deploy leaves it alone."""
+    old, new = fleets_of(change.base, earlier), fleets_of(change.head, later)
+    if later is None:
+        return {"Endpoint": "**Deleted.**", "Callers": "**Every call fails** from then on."}
+    rows = {"Image": _image(change, earlier, later), "Weights": _weights(change, earlier, later)}
+    new_fleet = earlier is not None and change.gets_new_fleet(earlier, later)
+    if earlier is None:
+        rows["Endpoint"] = f"**Created**, on {_instances(new)}."
+    elif later.id in change.replaced:
+        rows["Endpoint"] = f"**Replaced** by a new one, on {_instances(new)}."
+        rows["Callers"] = (
+            f"**Calls to {code(earlier.endpoint_name)} fail** once the deploy ends, and its open streams are cut."
+            f" Callers must switch to {code(later.endpoint_name)}."
+        )
+    elif new_fleet:
+        move = _instances(new) if _instances(old) == _instances(new) else f"{_instances(old)} → {_instances(new)}"
+        rows["Endpoint"] = f"**Updated**, blue/green, under the same name: {move}."
+        rows["Callers"] = " ".join(_noticed(change, earlier, later, new_weights=rows["Weights"] != UNCHANGED))
+    elif scaling := _scaling(change, earlier, later):
+        rows["Endpoint"] = f"Not updated. {scaling}"
+        rows["Callers"] = "No interruption."
+    elif set(rows.values()) == {UNCHANGED}:
+        return {}
+    keeps_size = later.id not in change.replaced and is_true(later.get("RetainAllVariantProperties"))
+    if quota := quota_needed(list(old.values()), list(new.values()), overlap=new_fleet, keeps_size=keeps_size):
+        rows["Quota"] = ". ".join(quota) + "."
+    return rows
+
+
+def _instances(fleets: dict[str, Fleet]) -> str:
+    return " and ".join(fleet.describe() for fleet in fleets.values()) or "no instances of its own"
+
+
+def _containers(template: Template, endpoint: Resource | None) -> list[dict[str, Any]]:
+    return [each for model in (template.models_of(endpoint) if endpoint else []) for each in containers(model)]
+
+
+def _job(template: Template, kind: str, key: str, values: list[Any]) -> Resource | None:
+    """The job whose result, named by its property `key`, is among the values."""
+    stores = set(reader.references(values))
+    for job in template.of_type(kind):
+        made = text(job.get(key))
+        if stores & set(reader.references(job.properties)) and any(text(value).endswith(made) for value in values):
+            return job
+    return None
+
+
+def _image(change: Change, earlier: Resource | None, later: Resource) -> str:
+    old = [container.get("Image") for container in _containers(change.base, earlier)]
+    new = [container.get("Image") for container in _containers(change.head, later)]
+    if not change.differs(old, new):
+        return UNCHANGED
+    if not (job := _job(change.head, reader.IMAGE_BUILD, "Tag", new)):
+        return f"**Taken from** {codes(list(map(text, new)))}; nothing is built."
+    if not (last := _job(change.base, reader.IMAGE_BUILD, "Tag", old)):
+        return f"**Built** on {code(text(job.get('BaseImage')))}."
+    if last.get("BaseImage") != job.get("BaseImage"):
+        return f"**Rebuilt** on another base: {' → '.join(code(text(each.get('BaseImage'))) for each in (last, job))}."
+    if last.get("Tag") != job.get("Tag"):
+        return "**Rebuilt**: the container's files changed."
+    return "**Rebuilt**: it moves to a new repository."
+
+
+def _weights(change: Change, earlier: Resource | None, later: Resource) -> str:
+    old = list(filter(None, map(weights_uri, _containers(change.base, earlier))))
+    new = list(filter(None, map(weights_uri, _containers(change.head, later))))
+    if not change.differs(old, new):
+        return UNCHANGED
+    if not (job := _job(change.head, reader.STAGED_WEIGHTS, "Prefix", new)):
+        return f"**Taken from** {codes(list(map(text, new))) or 'the image'}; nothing is staged."
+    models = codes(reader.as_list(job.get("Models")))
+    if not (last := _job(change.base, reader.STAGED_WEIGHTS, "Prefix", old)):
+        return f"**Staged**: {models}."
+    if last.get("Models") != job.get("Models"):
+        return f"**Staged again**: {codes(reader.as_list(last.get('Models')))} → {models}."
+    if text(last.get("Prefix")).split("/")[1:] != text(job.get("Prefix")).split("/")[1:]:
+        return f"**Staged again**: the files or the conversion of {models} changed."
+    return f"**Staged again**: {models}, under another key or in a new bucket."
+
+
+def _noticed(change: Change, earlier: Resource, later: Resource, *, new_weights: bool) -> Iterator[str]:
+    policy = later.get("DeploymentConfig", "BlueGreenUpdatePolicy")
+    routing = dig(policy, "TrafficRoutingConfiguration")
+    if dig(routing, "Type") == "CANARY":
+        size = dig(routing, "CanarySize")
+        share = f"{number(dig(size, 'Value')) or 0:g}" + ("%" if dig(size, "Type") == "CAPACITY_PERCENT" else "")
+        wait = duration(int(number(dig(routing, "WaitIntervalInSeconds")) or 0))
+        yield f"No downtime: {share} of the new fleet takes calls first, and the rest {wait} later."
+    else:
+        yield "No downtime: new calls move to the new fleet once it is healthy."
+    drain = duration(int(number(dig(policy, "TerminationWaitInSeconds")) or 0))
+    yield f"The old fleet ends {drain} after that; streams and sessions that are still on it must reconnect."
+    if not later.get("DeploymentConfig", "AutoRollbackConfiguration"):
+        yield "No alarm rolls this update back."
+
+    if not is_true(later.get("RetainAllVariantProperties")):
+        old, new = fleets_of(change.base, earlier), fleets_of(change.head, later)
+        if (start := sum(fleet.smallest for fleet in new.values())) < sum(fleet.largest for fleet in old.values()):
+            yield f"**The fleet drops to {start}**, however large it is now."
+    if new_weights:
+        yield "Answers may differ."
+    before, after = (
+        {name: text(value) for each in found for name, value in (each.get("Environment") or {}).items()}
+        for found in (_containers(change.base, earlier), _containers(change.head, later))
+    )
+    for name, calls in _SWITCHES.items():
+        if before.get(name) == "true" and after.get(name) == "false":
+            yield f"**{calls} are refused** from then on."
+    if (had := number(before.get("MAX_STREAMS"))) and (has := number(after.get("MAX_STREAMS"))) and has < had:
+        yield f"An instance answers `busy` past {has:g} callers, down from {had:g}."
+
+
+def _scaling(change: Change, earlier: Resource, later: Resource) -> str | None:
+    old, new = change.base.targets_of(earlier), change.head.targets_of(later)
+    if old and not new:
+        return "**Autoscaling stops**, and the fleet stays at the size that it has."
+    before, after = _instances(fleets_of(change.base, earlier)), _instances(fleets_of(change.head, later))
+    if new and not old:
+        return f"**Autoscaling starts**: {after}."
+    return f"Its range goes from {before} to {after}." if before != after else None

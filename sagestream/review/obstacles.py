@@ -1,0 +1,153 @@
+"""Changes that AWS refuses or that destroy kept data, each with the way through, and those that leave things behind."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from sagestream.review.assembly import Stack
+from sagestream.review.change import ALARM, DASHBOARD, LOG_GROUP, Change
+from sagestream.review.fleet import fleets_of
+from sagestream.review.markdown import code, codes, prose
+from sagestream.template import reader
+from sagestream.template.reader import DURABLE_LOG_GROUP, Resource, is_true, number, text
+from sagestream.template.rules import find_violations
+
+_NAME_PROPERTIES = {
+    reader.ENDPOINT: "EndpointName",
+    reader.SCALABLE_TARGET: "ResourceId",
+    reader.BUCKET: "BucketName",
+    reader.REPOSITORY: "RepositoryName",
+    ALARM: "AlarmName",
+    DASHBOARD: "DashboardName",
+    LOG_GROUP: "LogGroupName",
+}
+_KEEPING = ("Retain", "RetainExceptOnCreate", "Snapshot")
+_IF_MEANT = "If you mean it, run the review with `--allow-data-loss`."
+
+
+class Kind(Enum):
+    REFUSED = "This deploy will be refused"
+    DATA_LOSS = "This destroys kept data"
+    LEFT_BEHIND = "Left behind"
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    kind: Kind
+    cause: str
+    way_through: str
+
+
+def find_obstacles(change: Change, stack: Stack) -> Iterator[Obstacle]:
+    for found in find_violations(change.head):
+        if (found.rule, found.logical_id) not in stack.acknowledged:
+            cause = f"{code(found.logical_id)} breaks the rule {code(found.rule)}."
+            yield Obstacle(Kind.REFUSED, cause, prose(found.message))
+    for earlier, later in change.endpoints():
+        if earlier and later and later.id not in change.replaced:
+            yield from _refused_updates(change, stack, earlier, later)
+    yield from _name_collisions(change)
+    yield from _kept_data(change)
+
+
+def _refused_updates(change: Change, stack: Stack, earlier: Resource, later: Resource) -> Iterator[Obstacle]:
+    if not change.gets_new_fleet(earlier, later):
+        keys = sorted({*earlier.properties, *later.properties} - {"Tags"})
+        if changed := [key for key in keys if earlier.get(key) != later.get(key)]:
+            cause = f"The endpoint's {codes(changed)} changes, and SageMaker updates it only to a new configuration."
+            yield Obstacle(Kind.REFUSED, cause, "Give the EndpointConfig a new logical id in the same change.")
+        return
+    old, new = fleets_of(change.base, earlier), fleets_of(change.head, later)
+    section = earlier.notes.get("settings")
+    guarded = later.get("DeploymentConfig")
+    for variant, fleet in old.items():
+        if variant not in new and (guarded or change.base.targets_of(earlier, variant)):
+            cause = f"The variant {code(variant)} goes, which neither autoscaling nor a blue/green policy allows."
+            yield Obstacle(Kind.REFUSED, cause, "Keep the variant's name, or give the endpoint a new name too.")
+        # Only the target that is registered now counts: CloudFormation deletes resources after it has updated the rest.
+        elif variant in new and new[variant].types != fleet.types and change.base.targets_of(earlier, variant):
+            cause = (
+                f"The instance type goes from {codes(fleet.types)} to {codes(new[variant].types)},"
+                " and SageMaker does not allow that while the endpoint is autoscaled."
+            )
+            yield Obstacle(Kind.REFUSED, cause, _two_deploys(stack, section))
+
+    routing = reader.dig(guarded, "BlueGreenUpdatePolicy", "TrafficRoutingConfiguration", "Type")
+    is_retained = is_true(later.get("RetainAllVariantProperties"))
+    if routing in ("CANARY", "LINEAR") and is_retained and any(fleet.smallest == 1 for fleet in old.values()):
+        cause = "This update moves traffic in steps, and the fleet may still be one instance when it starts."
+        steps = "Raise `min_instances` to 2 or more in one deploy, and set `canary_percent` in the next."
+        yield Obstacle(Kind.REFUSED, cause, steps)
+
+
+def _two_deploys(stack: Stack, section: str | None) -> str:
+    if not section:
+        return "Deploy twice: first with the scalable target removed and nothing else changed, then with this change."
+    deploy = f"npx cdk deploy {stack.id}" + (f" -c env={stack.environment_name}" if stack.environment_name else "")
+    return (
+        "Deploy twice, with no downtime:\n"
+        f"1. From the base, {code(f'{deploy} -c {section}.autoscaling=hold')}."
+        " This removes only the scaling; the fleet keeps its size.\n"
+        f"2. From this change, {code(deploy)}. The fleet moves to the new type, and then scaling is set up again.\n\n"
+        f"""If merging deploys, first merge {code(f'{section}.autoscaling = "hold"')} alone, and remove it here."""
+    )
+
+
+def _name_collisions(change: Change) -> Iterator[Obstacle]:
+    """CloudFormation creates the new resource before it deletes the old one."""
+    for resource in change.head.of_type(*_NAME_PROPERTIES):
+        key = _NAME_PROPERTIES[resource.type]
+        if resource.get(key) is None or (change.before(resource) and resource.id not in change.replaced):
+            continue
+        for holder in change.base.of_type(resource.type):
+            if change.differs(holder.get(key), resource.get(key)):
+                continue
+            name = code(text(resource.get(key)))
+            if holder.id != resource.id:
+                cause = f"{code(holder.id)} becomes {code(resource.id)}, which needs the name {name} while it is taken."
+                keep = f"Keep the construct's id, or call {code(f'override_logical_id({holder.id!r})')} on it."
+                yield Obstacle(Kind.REFUSED, cause, keep)
+            elif resource.type != reader.SCALABLE_TARGET:
+                cause = f"{code(resource.id)} is replaced, and the new one needs the name {name} while it is taken."
+                yield Obstacle(Kind.REFUSED, cause, f"Change or remove its {key} too.")
+
+
+def _is_kept(resource: Resource) -> bool:
+    if resource.type == DURABLE_LOG_GROUP:
+        return is_true(resource.get("Keep"))
+    return resource.body.get("DeletionPolicy") in _KEEPING and not resource.type.startswith("Custom::")
+
+
+def _kept_data(change: Change) -> Iterator[Obstacle]:
+    unprotected, overwritten, shortened, orphaned = [], [], [], []
+    log_groups = {text(group.get("Name")): group for group in change.head.of_type(DURABLE_LOG_GROUP)}
+    for earlier in filter(_is_kept, change.base.resources.values()):
+        is_log = earlier.type == DURABLE_LOG_GROUP
+        label = text(earlier.get("Name")) if is_log else earlier.id
+        later = log_groups.get(label) if is_log else change.after(earlier)
+        if later is None:
+            orphaned.append(label)
+        elif later.id in change.replaced:
+            (orphaned if later.body.get("UpdateReplacePolicy") in _KEEPING else overwritten).append(label)
+        else:
+            if not _is_kept(later):
+                unprotected.append(label)
+            if _retention_days(later) < _retention_days(earlier):
+                shortened.append(label)
+    if overwritten:
+        cause = f"{codes(overwritten)} is replaced, and the old one is deleted with what it holds."
+        yield Obstacle(Kind.DATA_LOSS, cause, f"Keep `keep_data` on until the replacement is deployed. {_IF_MEANT}")
+    if unprotected:
+        cause = f"The next `cdk destroy` will delete what is kept today: {codes(unprotected)}."
+        yield Obstacle(Kind.DATA_LOSS, cause, f"Keep `keep_data = true`. {_IF_MEANT}")
+    if shortened:
+        cause = f"A shorter retention deletes the older events of {codes(shortened)}."
+        yield Obstacle(Kind.DATA_LOSS, cause, f"Keep `log_retention_days`, or export the events first. {_IF_MEANT}")
+    if orphaned:
+        cause = f"The stack lets go of {codes(orphaned)}. The data stays in the account, and is still billed."
+        yield Obstacle(Kind.LEFT_BEHIND, cause, "Delete it by hand once you no longer need to roll back.")
+
+
+def _retention_days(resource: Resource) -> float:
+    key = {DURABLE_LOG_GROUP: "RetentionDays", LOG_GROUP: "RetentionInDays"}.get(resource.type, "")
+    return number(resource.get(key)) or float("inf")
