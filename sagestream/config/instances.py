@@ -10,9 +10,11 @@ from sagestream.config.fields import Section
 class InstanceType(Section):
     gpus: int = Field(ge=0, le=72, description="Number of NVIDIA GPUs.")
     gpu_memory_mib: int = Field(ge=0, description="Memory of one GPU.")
-    memory_gib: int | None = Field(None, ge=1, description="Memory of the host. Unset, it is not checked.")
-    usd_per_hour: float | None = Field(None, ge=0, description="Price of one instance, for `sagestream review`.")
-    bfloat16: bool = Field(True, description="Whether the GPU computes in bfloat16 (Ampere or newer).")
+    memory_gib: int | None = Field(default=None, ge=1, description="Memory of the host. Unset, it is not checked.")
+    usd_per_hour: float | None = Field(
+        default=None, ge=0, description="Price of one instance, for `sagestream review`."
+    )
+    bfloat16: bool = Field(default=True, description="Whether the GPU computes in bfloat16 (Ampere or newer).")
 
 
 # Family: memory of one GPU in MiB, then size: (GPUs, host GiB, USD an hour). Hardware is from EC2's

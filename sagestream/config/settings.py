@@ -16,15 +16,16 @@ def _read_autoscaling(value: Any) -> Any:
 
 
 class ImageSettings(Section):
-    uri: fields.EcrImage | None = Field(None, description="A ready image in ECR. Nothing is built.")
+    uri: fields.EcrImage | None = Field(default=None, description="A ready image in ECR. Nothing is built.")
     base: fields.ImageReference | None = Field(
-        None, description="Another base image to build on, such as a mirror of the Dockerfile's."
+        default=None, description="Another base image to build on, such as a mirror of the Dockerfile's."
     )
     registry_secret: fields.Secret | None = Field(
-        None, description="Secret with the `username` and `password` for the base image's registry."
+        default=None, description="Secret with the `username` and `password` for the base image's registry."
     )
     cuda: fields.CudaVersion | None = Field(
-        None, description="The image's CUDA version. Unset, it is read from the image's tag, or else taken as 13.0."
+        default=None,
+        description="The image's CUDA version. Unset, it is read from the image's tag, or else taken as 13.0.",
     )
 
     @property
@@ -36,47 +37,64 @@ class ImageSettings(Section):
 
 class WeightsSettings(Section):
     s3_uri: fields.S3Prefix | None = Field(
-        None, description="A prefix in the same region that already holds the weights, unpacked. Nothing is staged."
+        default=None,
+        description="A prefix in the same region that already holds the weights, unpacked. Nothing is staged.",
     )
-    hub_token_secret: fields.Secret | None = Field(None, description="Secret that holds a Hugging Face token.")
+    hub_token_secret: fields.Secret | None = Field(default=None, description="Secret that holds a Hugging Face token.")
 
 
 class Schedule(Section):
     when: fields.ScheduleExpression = Field(description="`cron(0 8 ? * MON-FRI *)` or `at(2030-01-31T08:00:00)`.")
-    timezone: str = Field("UTC", description="An IANA time zone.")
+    timezone: str = Field(default="UTC", description="An IANA time zone.")
     min_instances: int = Field(ge=1, description="The smallest fleet from then on.")
-    max_instances: int | None = Field(None, ge=1, description="The largest from then on. Unset, the endpoint's.")
+    max_instances: int | None = Field(
+        default=None, ge=1, description="The largest from then on. Unset, the endpoint's."
+    )
 
 
 class EndpointSettings(Section):
     endpoint_name: fields.Name = Field(description="The environment's name is appended to it.")
     instance_type: str = Field(description="A GPU instance type.")
     fallback_instance_types: Annotated[tuple[str, ...], CommaSeparated] = Field(
-        (), max_length=4, description="Tried in order when AWS has no capacity. Same GPU count; each needs quota."
+        default=(),
+        max_length=4,
+        description="Tried in order when AWS has no capacity. Same GPU count; each needs quota.",
     )
-    min_instances: int = Field(1, ge=1, description="The smallest fleet, and the size of a fixed one.")
-    max_instances: int = Field(4, ge=1, description="The largest fleet.")
+    min_instances: int = Field(default=1, ge=1, description="The smallest fleet, and the size of a fixed one.")
+    max_instances: int = Field(default=4, ge=1, description="The largest fleet.")
     autoscaling: Annotated[Literal[True, False, "hold"], BeforeValidator(_read_autoscaling)] = Field(
-        True,
+        default=True,
         description='`false` fixes the fleet at `min_instances`. `"hold"` stops scaling and leaves the fleet as it is.',
     )
     target_concurrency: float | None = Field(
-        None, gt=0, description="Open requests on each instance that scaling aims for. Unset, 75% of its capacity."
+        default=None,
+        gt=0,
+        description="Open requests on each instance that scaling aims for. Unset, 75% of its capacity.",
     )
-    schedules: Annotated[tuple[Schedule, ...], CommaSeparated] = Field((), description="Scheduled scaling.")
+    schedules: Annotated[tuple[Schedule, ...], CommaSeparated] = Field(default=(), description="Scheduled scaling.")
     canary_percent: int | None = Field(
-        None, ge=1, le=50, description="Share of the new fleet that takes traffic first in an update. Unset, all."
+        default=None,
+        ge=1,
+        le=50,
+        description="Share of the new fleet that takes traffic first in an update. Unset, all.",
     )
     drain_seconds: int = Field(
-        600, ge=0, le=3600, description="How long the old fleet outlives an update, for open streams and for rollback."
+        default=600,
+        ge=0,
+        le=3600,
+        description="How long the old fleet outlives an update, for open streams and for rollback.",
+    )
+    auto_rollback: bool = Field(
+        default=True,
+        description="Roll an update back on an error alarm. Turn it off to deploy a fix while one is firing.",
     )
     latency_alarm_ms: int | None = Field(
-        None,
+        default=None,
         ge=1,
         description="Threshold of the latency alarm. Unset: voice 3,000; triton 50,000, or 1,000 with no VLM.",
     )
     inference_ami_version: str | None = Field(
-        None, description="SageMaker's host image. Unset, the one that runs the image's CUDA."
+        default=None, description="SageMaker's host image. Unset, the one that runs the image's CUDA."
     )
     image: ImageSettings = Field(default_factory=ImageSettings.model_construct)
     weights: WeightsSettings = Field(default_factory=WeightsSettings.model_construct)
@@ -102,51 +120,73 @@ class EndpointSettings(Section):
 
 
 class VoiceSettings(EndpointSettings):
-    endpoint_name: fields.Name = Field("voice-streaming-vllm", description="The environment's name is appended to it.")
-    instance_type: str = Field("ml.g5.12xlarge", description="A GPU instance type.")
-    manifest: str = Field("whisper-large-v3", description="The model: a bundled manifest's name, or a manifest's path.")
-    max_streams: int = Field(32, ge=1, le=4096, description="Live callers on one instance; the next is told `busy`.")
-    max_num_seqs: int = Field(32, ge=1, le=1024, description="Decodes that one vLLM replica runs at once.")
-    max_num_batched_tokens: int = Field(4096, description="vLLM's budget for one step; each encoder pass takes 1,500.")
-    tensor_parallel_size: int = Field(1, ge=1, description="GPUs for each replica.")
-    data_parallel_size: int | None = Field(
-        None, ge=1, description="Replicas on an instance. Unset, enough for every GPU."
+    endpoint_name: fields.Name = Field(
+        default="voice-streaming-vllm", description="The environment's name is appended to it."
     )
-    enable_streaming: bool = Field(True, description="`false` serves whole files only.")
+    instance_type: str = Field(default="ml.g5.12xlarge", description="A GPU instance type.")
+    manifest: str = Field(
+        default="whisper-large-v3", description="The model: a bundled manifest's name, or a manifest's path."
+    )
+    max_streams: int = Field(
+        default=32, ge=1, le=4096, description="Live callers on one instance; the next is told `busy`."
+    )
+    max_num_seqs: int = Field(default=32, ge=1, le=1024, description="Decodes that one vLLM replica runs at once.")
+    max_num_batched_tokens: int = Field(
+        default=4096, description="vLLM's budget for one step; each encoder pass takes 1,500."
+    )
+    tensor_parallel_size: int = Field(default=1, ge=1, description="GPUs for each replica.")
+    data_parallel_size: int | None = Field(
+        default=None, ge=1, description="Replicas on an instance. Unset, enough for every GPU."
+    )
+    enable_streaming: bool = Field(default=True, description="`false` serves whole files only.")
 
 
 class SimilaritySettings(Section):
-    enabled: bool = Field(True, description="Serve sentence similarity.")
-    manifest: str = Field("structbert", description="The model: a bundled manifest's name, or a manifest's path.")
-    max_batch_size: int = Field(32, ge=1, le=256, description="Pairs in one batch.")
-    batch_delay_ms: int = Field(2, ge=0, le=1000, description="How long a pair waits for others to join its batch.")
-    instances_per_gpu: int = Field(1, ge=1, le=8, description="Copies of the model on each GPU.")
-    max_queue: int = Field(64, ge=0, le=4096, description="Requests that may wait; the next gets a 429.")
+    enabled: bool = Field(default=True, description="Serve sentence similarity.")
+    manifest: str = Field(
+        default="structbert", description="The model: a bundled manifest's name, or a manifest's path."
+    )
+    max_batch_size: int = Field(default=32, ge=1, le=256, description="Pairs in one batch.")
+    batch_delay_ms: int = Field(
+        default=2, ge=0, le=1000, description="How long a pair waits for others to join its batch."
+    )
+    instances_per_gpu: int = Field(default=1, ge=1, le=8, description="Copies of the model on each GPU.")
+    max_queue: int = Field(default=64, ge=0, le=4096, description="Requests that may wait; the next gets a 429.")
     gpu_memory_mib: int | None = Field(
-        None, ge=1, description="GPU memory that one copy needs. Unset, estimated from the manifest and the batch size."
+        default=None,
+        ge=1,
+        description="GPU memory that one copy needs. Unset, estimated from the manifest and the batch size.",
     )
 
 
 class VlmSettings(Section):
-    enabled: bool = Field(True, description="Serve questions about pictures.")
+    enabled: bool = Field(default=True, description="Serve questions about pictures.")
     manifest: str = Field(
-        "llama-3.2v-11b-cot", description="The model: a bundled manifest's name, or a manifest's path."
+        default="llama-3.2v-11b-cot", description="The model: a bundled manifest's name, or a manifest's path."
     )
-    max_batch_size: int = Field(4, ge=1, le=16, description="Questions in one batch.")
-    batch_delay_ms: int = Field(100, ge=0, le=5000, description="How long a question waits for others to join it.")
-    instances_per_gpu: int = Field(1, ge=1, le=8, description="Copies of the model on each GPU.")
-    max_queue: int = Field(4, ge=0, le=256, description="Questions that may wait; the next gets a 429.")
-    max_tokens: int = Field(2048, ge=1, le=8192, description="The longest answer.")
-    deadline_seconds: int = Field(55, ge=1, le=58, description="Ends a plain answer before SageMaker's 60 s.")
-    stream_deadline_seconds: int = Field(465, ge=1, le=475, description="Ends a streamed one before its 8 minutes.")
+    max_batch_size: int = Field(default=4, ge=1, le=16, description="Questions in one batch.")
+    batch_delay_ms: int = Field(
+        default=300, ge=0, le=5000, description="How long a question waits for others to join it."
+    )
+    instances_per_gpu: int = Field(default=1, ge=1, le=8, description="Copies of the model on each GPU.")
+    max_queue: int = Field(default=4, ge=0, le=256, description="Questions that may wait; the next gets a 429.")
+    max_tokens: int = Field(default=2048, ge=1, le=8192, description="The longest answer.")
+    deadline_seconds: int = Field(default=55, ge=1, le=58, description="Ends a plain answer before SageMaker's 60 s.")
+    stream_deadline_seconds: int = Field(
+        default=465, ge=1, le=475, description="Ends a streamed one before its 8 minutes."
+    )
     gpu_memory_mib: int | None = Field(
-        None, ge=1, description="GPU memory that one copy needs. Unset, estimated from the manifest and the batch size."
+        default=None,
+        ge=1,
+        description="GPU memory that one copy needs. Unset, estimated from the manifest and the batch size.",
     )
 
 
 class TritonSettings(EndpointSettings):
-    endpoint_name: fields.Name = Field("triton-ensembles", description="The environment's name is appended to it.")
-    instance_type: str = Field("ml.g6e.2xlarge", description="A GPU instance type.")
+    endpoint_name: fields.Name = Field(
+        default="triton-ensembles", description="The environment's name is appended to it."
+    )
+    instance_type: str = Field(default="ml.g6e.2xlarge", description="A GPU instance type.")
     similarity: SimilaritySettings = Field(default_factory=SimilaritySettings.model_construct)
     vlm: VlmSettings = Field(default_factory=VlmSettings.model_construct)
 
@@ -164,20 +204,26 @@ class Settings(Section):
     """The settings of one environment."""
 
     name: fields.Name | None = Field(
-        None, description="Appended to stack and endpoint names. `-c env=NAME` sets it; a `config` file may."
+        default=None, description="Appended to stack and endpoint names. `-c env=NAME` sets it; a `config` file may."
     )
-    account: fields.Account | None = Field(None, description="Deploy only to this account. Unset, the credentials'.")
-    region: fields.Region | None = Field(None, description="Deploy to this region. Unset, the AWS profile's.")
+    account: fields.Account | None = Field(
+        default=None, description="Deploy only to this account. Unset, the credentials'."
+    )
+    region: fields.Region | None = Field(default=None, description="Deploy to this region. Unset, the AWS profile's.")
     tags: dict[str, str] = Field(default_factory=dict, description="Put on every resource that takes tags.")
-    keep_data: bool = Field(False, description="Keep images, weights and logs after `cdk destroy`.")
-    log_retention_days: int = Field(30, description="One of the periods that CloudWatch Logs offers.")
-    kms_key_arn: fields.KeyArn | None = Field(None, description="Your key, for weights, images and logs.")
-    permissions_boundary: fields.Policy | None = Field(None, description="Managed policy that bounds every role.")
-    invoker_role_arns: Annotated[tuple[fields.RoleArn, ...], CommaSeparated] = Field(
-        (), description="Roles in this account that are given permission to call the endpoints."
+    keep_data: bool = Field(default=False, description="Keep images, weights and logs after `cdk destroy`.")
+    log_retention_days: int = Field(default=30, description="One of the periods that CloudWatch Logs offers.")
+    kms_key_arn: fields.KeyArn | None = Field(default=None, description="Your key, for weights, images and logs.")
+    permissions_boundary: fields.Policy | None = Field(
+        default=None, description="Managed policy that bounds every role."
     )
-    alarm_topic_arn: fields.TopicArn | None = Field(None, description="SNS topic that hears of alarms and recoveries.")
-    vpc: VpcSettings | None = Field(None, description="An existing VPC for the endpoints.")
+    invoker_role_arns: Annotated[tuple[fields.RoleArn, ...], CommaSeparated] = Field(
+        default=(), description="Roles in this account that are given permission to call the endpoints."
+    )
+    alarm_topic_arn: fields.TopicArn | None = Field(
+        default=None, description="SNS topic that hears of alarms and recoveries."
+    )
+    vpc: VpcSettings | None = Field(default=None, description="An existing VPC for the endpoints.")
     instance_types: dict[str, InstanceType] = Field(
         default_factory=dict, description="Types newer than the built-in table, or your own prices."
     )
