@@ -15,6 +15,7 @@ from sagestream.config.keys import flatten
 from sagestream.config.manifests import weights_gib
 from sagestream.constructs.access import INVOKE_ACTIONS, make_execution_role, make_invoke_policy
 from sagestream.constructs.artifacts import make_image, make_weights
+from sagestream.constructs.grants import allow
 from sagestream.constructs.log_group import DurableLogGroup
 from sagestream.constructs.monitoring import Monitoring
 from sagestream.constructs.scaling import Scaling
@@ -48,6 +49,8 @@ class ModelEndpoint(Construct):
         self.image.grant_pull(self.role)
         self.weights.grant_read(self.role)
         self.monitoring = Monitoring(self, "Monitoring", settings=settings, workload=workload)
+        # SageMaker watches the alarms of an update under the execution role.
+        allow(self.role, ["cloudwatch:DescribeAlarms"], *(alarm.attr_arn for alarm in self.monitoring.rollback_alarms))
 
         self.model = self._make_model()
         self.config = self._make_config()
@@ -123,7 +126,9 @@ class ModelEndpoint(Construct):
         )
         # SageMaker refuses to update an endpoint to the configuration that it already runs, so a change to the
         # endpoint's own properties must bring a new one.
-        endpoint_properties = json.dumps([own.autoscaling is False, own.canary_percent, own.drain_seconds])
+        endpoint_properties = json.dumps(
+            [own.autoscaling is False, own.canary_percent, own.drain_seconds, own.auto_rollback]
+        )
         digest = hashlib.sha256(endpoint_properties.encode()).hexdigest()[:6]
         return config(self, f"Config{digest}", production_variants=[variant])
 
@@ -135,6 +140,7 @@ class ModelEndpoint(Construct):
             routing = cfn.TrafficRoutingConfigProperty(
                 type="CANARY", canary_size=size, wait_interval_in_seconds=CANARY_SECONDS
             )
+        alarms = [cfn.AlarmProperty(alarm_name=alarm.ref) for alarm in self.monitoring.rollback_alarms]
         endpoint = cfn(
             self,
             "Endpoint",
@@ -145,12 +151,13 @@ class ModelEndpoint(Construct):
                 blue_green_update_policy=cfn.BlueGreenUpdatePolicyProperty(
                     traffic_routing_configuration=routing, termination_wait_in_seconds=own.drain_seconds
                 ),
-                auto_rollback_configuration=cfn.AutoRollbackConfigProperty(
-                    alarms=[cfn.AlarmProperty(alarm_name=alarm.ref) for alarm in self.monitoring.rollback_alarms]
-                ),
+                auto_rollback_configuration=cfn.AutoRollbackConfigProperty(alarms=alarms)
+                if own.auto_rollback
+                else None,
             ),
         )
         endpoint.node.add_dependency(self.logs)
+        endpoint.add_metadata(METADATA_KEY, {"settings": self._workload.name})
         return endpoint
 
     def _record_settings(self) -> None:
@@ -162,6 +169,9 @@ class ModelEndpoint(Construct):
         metadata = options.metadata or {}
         # As text, since CloudFormation takes no nulls and the CDK drops empty lists.
         recorded = {key: json.dumps(value) for key, value in flatten(values).items()}
-        notes = {"settings": recorded, "usd_per_hour": {name: price for name, price in prices.items() if price}}
+        notes: dict[str, dict[str, Any]] = {
+            "settings": recorded,
+            "usd_per_hour": {name: price for name, price in prices.items() if price},
+        }
         earlier = metadata.get(METADATA_KEY, {})
         options.metadata = {**metadata, METADATA_KEY: {key: {**earlier.get(key, {}), **notes[key]} for key in notes}}

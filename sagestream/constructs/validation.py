@@ -1,5 +1,7 @@
 """Runs SageMaker's deployment rules over every finished template of the app."""
 
+from typing import cast
+
 import aws_cdk as cdk
 import jsii
 from constructs import Construct
@@ -14,7 +16,7 @@ class DeploymentRules:
 
     @classmethod
     def apply_to(cls, scope: Construct) -> None:
-        app = scope.node.root
+        app = cast(Construct, scope.node.root)
         if app.node.try_find_child("SagestreamRules") is None:
             Construct(app, "SagestreamRules")
             cdk.Validations.of(app).add_plugins(cls())
