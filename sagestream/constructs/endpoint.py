@@ -167,11 +167,8 @@ class ModelEndpoint(Construct):
         values[self._workload.name] = self._own.model_dump(mode="json")
         prices = {name: settings.instance(name).usd_per_hour for name in self._own.all_instance_types}
         metadata = options.metadata or {}
-        # As text, since CloudFormation takes no nulls and the CDK drops empty lists.
-        recorded = {key: json.dumps(value) for key, value in flatten(values).items()}
-        notes: dict[str, dict[str, Any]] = {
-            "settings": recorded,
-            "usd_per_hour": {name: price for name, price in prices.items() if price},
-        }
-        earlier = metadata.get(METADATA_KEY, {})
-        options.metadata = {**metadata, METADATA_KEY: {key: {**earlier.get(key, {}), **notes[key]} for key in notes}}
+        notes = metadata.get(METADATA_KEY, {})
+        for name, table in (("settings", flatten(values)), ("usd_per_hour", prices)):
+            # As JSON text, since a template's metadata takes no nulls or fractions, and the CDK drops empty lists.
+            notes[name] = notes.get(name, {}) | {key: json.dumps(value) for key, value in table.items()}
+        options.metadata = {**metadata, METADATA_KEY: notes}

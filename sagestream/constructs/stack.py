@@ -30,6 +30,8 @@ class EnvironmentStack(cdk.Stack):
             tags=settings.tags,
         )
         self._settings = settings
+        # A dependency on a construct names all of its resources, even those that a reference already implies.
+        self.add_metadata("cfn-lint", {"config": {"ignore_checks": ["W3005"]}})
         for name, value in settings.tags.items():
             cdk.Tags.of(self).add(name, value)
 

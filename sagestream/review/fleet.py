@@ -27,8 +27,7 @@ def fleets_of(template: Template, endpoint: Resource | None) -> dict[str, Fleet]
     """By the variant's name. A serverless variant has none."""
     if endpoint is None:
         return {}
-    prices = {name: known.usd_per_hour for name, known in INSTANCE_TYPES.items()}
-    prices |= template.notes.get("usd_per_hour", {})
+    prices = {name: known.usd_per_hour for name, known in INSTANCE_TYPES.items()} | template.usd_per_hour
     fleets = {}
     for variant in template.variants_of(endpoint):
         if types := tuple(instance_types(variant)):

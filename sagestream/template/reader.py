@@ -60,13 +60,17 @@ class Template:
         return cls(json.loads(Path(path).read_bytes()))
 
     @property
-    def notes(self) -> dict[str, Any]:
-        return self.body.get("Metadata", {}).get(METADATA_KEY, {})
-
-    @property
     def settings(self) -> dict[str, Any]:
         """The settings that the template was made from, by dotted key."""
-        return {key: json.loads(value) for key, value in self.notes.get("settings", {}).items()}
+        return self._recorded("settings")
+
+    @property
+    def usd_per_hour(self) -> dict[str, float | None]:
+        return self._recorded("usd_per_hour")
+
+    def _recorded(self, name: str) -> dict[str, Any]:
+        table = dig(self.body, "Metadata", METADATA_KEY, name) or {}
+        return {key: json.loads(value) for key, value in table.items()}
 
     def setting(self, endpoint: Resource, key: str) -> Any:
         """None for an endpoint that sagestream did not make."""

@@ -1,0 +1,86 @@
+"""The app as a user runs it: through the CDK CLI, with no credentials and no Docker."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from sagestream.resources import ROOT
+from sagestream.template import reader
+from tests.support.synth import TRITON, VOICE, Assembly, only, synthesized
+
+APP = ("app.py", "cdk.json", "stacks", "environments", "sagestream", "containers", "model_artifacts")
+
+
+def cdk(*arguments, cwd=ROOT, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.endswith(("KEY_ID", "ACCESS_KEY"))}
+    environment |= {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}", **variables}
+    command = [ROOT / "node_modules/.bin/cdk", *map(str, arguments), "--no-notices", "--no-color"]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def deployed_files(folder):
+    """All that reaches AWS: templates, and assets with their manifests."""
+    paths = [*folder.glob("*.template.json"), *folder.glob("*.assets.json"), *folder.glob("asset.*/**/*")]
+    return {path.relative_to(folder): path.read_bytes() for path in paths if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def prod(tmp_path_factory):
+    out = tmp_path_factory.mktemp("cdk.out")
+    run = cdk("synth", "--strict", "-c", "env=prod", "--output", out)
+    assert run.returncode == 0, run.stderr
+    return Assembly(out), run.stdout + run.stderr
+
+
+def test_the_synth_says_what_prod_keeps_and_gives_the_vlms_notice(prod):
+    _, output = prod
+    assert "non-commercial" in output
+    assert "Destroying VoiceStreamingStack-prod keeps its ECR repository" in output
+
+
+def test_a_copy_with_other_docs_tests_and_cli_synthesizes_the_same_bytes(prod, tmp_path):
+    for name in APP:
+        copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
+        copy(ROOT / name, tmp_path / name)
+    for name in (
+        *("README.md", "docs/new.md", "tests/test_new.py", "sagestream/cli/transcribe.py", "sagestream/client/live.py"),
+        *("containers/voice/README.md", "containers/voice/speech_server/__pycache__/app.pyc", "environments/dev.toml"),
+        "model_artifacts/whisper-large-v3.toml",
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        with (tmp_path / name).open("a") as file:
+            file.write("# An edit.\n")
+    # The CDK's own validator takes most of a synth's time, and writes nothing that is deployed.
+    run = cdk("synth", "-c", "env=prod", cwd=tmp_path, CDK_VALIDATION="false", PYTHONHASHSEED="7", TZ="Asia/Tokyo")
+    assert run.returncode == 0, run.stderr
+    assert deployed_files(tmp_path / "cdk.out") == deployed_files(prod[0].path)
+
+
+@pytest.mark.parametrize("stack", [VOICE, TRITON])
+def test_the_templates_that_the_other_tests_read_are_those_of_the_cli(prod, stack):
+    def without_metadata(template):
+        return {id: {**each.body, "Metadata": None} for id, each in template.resources.items()}
+
+    assert without_metadata(prod[0].template(stack)) == without_metadata(synthesized("env=prod").template(stack))
+
+
+def test_diff_needs_no_account(prod, tmp_path):
+    base = prod[0].voice
+    only(base, reader.MODEL).get("PrimaryContainer", "Environment")["MAX_STREAMS"] = "31"
+    (tmp_path / "base.json").write_text(json.dumps(base.body))
+    run = cdk("diff", VOICE, "--app", prod[0].path, "--template", tmp_path / "base.json")
+    assert run.returncode == 0, run.stderr
+    assert "MAX_STREAMS" in run.stdout + run.stderr
+
+
+def test_mistakes_stop_the_synth_all_at_once_with_no_traceback(tmp_path):
+    pairs = ["voice.instance_type=g5.12xlarge", "triton.min_instances=5", "voice.max_stream=8"]
+    run = cdk("synth", "--output", tmp_path, *(f"--context={pair}" for pair in pairs))
+    assert run.returncode == 1
+    assert "The settings have 3 mistakes" in run.stderr
+    assert "Traceback" not in run.stderr
+    assert not list(tmp_path.glob("*.template.json"))
