@@ -19,12 +19,12 @@ class Checkpoint(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     seconds: float = Field(ge=0, le=1e9)
-    heard: float = Field(0, ge=0, le=28)
-    text: str = Field("", max_length=8000)
-    tail: str = Field("", max_length=8000)
-    written: str = Field("", max_length=8000)
-    last: str = Field("", max_length=1)
-    language: str | None = Field(None, max_length=8)
+    heard: float = Field(default=0, ge=0, le=28)
+    text: str = Field(default="", max_length=8000)
+    tail: str = Field(default="", max_length=8000)
+    written: str = Field(default="", max_length=8000)
+    last: str = Field(default="", max_length=1)
+    language: str | None = Field(default=None, max_length=8)
     established: bool = False
 
     @model_validator(mode="after")
@@ -39,9 +39,9 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    language: str | None = Field(None, max_length=35)
-    prompt: str = Field("", max_length=2000)
-    sample_rate: int = Field(16_000, ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)
+    language: str | None = Field(default=None, max_length=35)
+    prompt: str = Field(default="", max_length=2000)
+    sample_rate: int = Field(default=16_000, ge=MIN_SAMPLE_RATE, le=MAX_SAMPLE_RATE)
     encoding: Literal["pcm16", "mulaw", "alaw"] = "pcm16"
     resumable: bool = False
     resume: Checkpoint | None = None

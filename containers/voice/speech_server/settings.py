@@ -13,25 +13,25 @@ class Settings(BaseSettings):
     model_name: str = "openai/whisper-large-v3"
     model_dir: Path = Path("/opt/ml/model")
     engine: Literal["vllm", "transformers"] = "vllm"
-    tensor_parallel_size: int = Field(1, ge=1)
-    data_parallel_size: int = Field(1, ge=1)
-    max_num_seqs: int = Field(32, ge=1)
-    max_num_batched_tokens: int = Field(4096, ge=1500)  # one encoder pass is 1,500 positions
-    max_streams: int = Field(32, ge=1)
-    max_files: int = Field(16, ge=1)
+    tensor_parallel_size: int = Field(default=1, ge=1)
+    data_parallel_size: int = Field(default=1, ge=1)
+    max_num_seqs: int = Field(default=32, ge=1)
+    max_num_batched_tokens: int = Field(default=4096, ge=1500)  # one encoder pass is 1,500 positions
+    max_streams: int = Field(default=32, ge=1)
+    max_files: int = Field(default=16, ge=1)
     enable_streaming: bool = True
 
-    passes_per_second: float = Field(1.45, gt=0, le=10)
-    commit_confidence: float = Field(0.75, ge=0, le=1)
+    passes_per_second: float = Field(default=1.45, gt=0, le=10)
+    commit_confidence: float = Field(default=0.75, ge=0, le=1)
 
-    idle_seconds: float = Field(60, gt=0)
-    send_seconds: float = Field(10, gt=0)
-    decode_seconds: float = Field(50, gt=0)
-    metrics_seconds: float = Field(10, gt=0)
+    idle_seconds: float = Field(default=60, gt=0)
+    send_seconds: float = Field(default=10, gt=0)
+    decode_seconds: float = Field(default=50, gt=0)
+    metrics_seconds: float = Field(default=10, gt=0)
     # Each leaves a margin inside a SageMaker limit: 60 s a call, 8 minutes a response stream, 30 s to stop.
-    reply_seconds: float = Field(55, gt=0)
-    streamed_reply_seconds: float = Field(470, gt=0)
-    drain_seconds: float = Field(22, gt=0)
+    reply_seconds: float = Field(default=55, gt=0)
+    streamed_reply_seconds: float = Field(default=470, gt=0)
+    drain_seconds: float = Field(default=22, gt=0)
 
     endpoint_name: str = "local"
     bind_host: str = "0.0.0.0"

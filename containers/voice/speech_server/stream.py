@@ -30,6 +30,10 @@ _PAUSE_WAIT_SECONDS = 3.0
 
 
 class Stream:
+    options: Options
+    _pcm: PcmDecoder
+    _transcriber: Transcriber
+
     def __init__(self, engine: Engine, options: Options, *, live: bool = True) -> None:
         self._engine, self._live = engine, live
         self._voice = VoiceDetector()

@@ -28,7 +28,7 @@ def is_file(data: bytes) -> bool:
     if len(data) < 2 or data[0] != 0xFF or data[1] < 0xE0:
         return False
     try:
-        with av.open(io.BytesIO(data[:16384]), format="aac" if data[1] & 6 == 0 else "mp3") as container:
+        with av.open(io.BytesIO(data[:16384]), "r", format="aac" if data[1] & 6 == 0 else "mp3") as container:
             packets = [packet for packet, _ in zip(container.demux(audio=0), range(4), strict=False) if packet.size]
             starts = [bytes(packet)[:2] for packet in packets]
             return len(packets) > 2 and set(starts) == {data[:2]} and all(packet.decode() for packet in packets)
@@ -38,19 +38,31 @@ def is_file(data: bytes) -> bool:
 
 def decode_file(data: bytes) -> np.ndarray:
     try:
-        options = {"format_whitelist": _DEMUXERS}
-        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
-            if not container.streams.audio:
-                raise bad_request(f"The file has no audio track. Send {_FORMATS}.")
-            # An MP3's length is a guess until it is decoded, so only a gross excess is refused on the header's word.
-            if container.format.name != "wav" and (container.duration or 0) > 2 * MAX_FILE_SECONDS * av.time_base:
-                raise too_long()
+        with _open(data) as container:
+            _check_length(container)
+        with _open(data) as container:
             parts = list(_mono_parts(container))
     except av.FFmpegError as error:
         raise bad_request(f"The audio could not be decoded ({error.strerror}). Send {_FORMATS}.") from None
     if not sum(map(len, parts)):
         raise bad_request(f"The file holds no audio samples. Send {_FORMATS}.")
     return np.concatenate(parts)
+
+
+def _open(data: bytes) -> av.container.InputContainer:
+    return av.open(io.BytesIO(data), "r", container_options={"format_whitelist": _DEMUXERS}, metadata_errors="ignore")
+
+
+def _check_length(container: av.container.InputContainer) -> None:
+    """Adds up the packets, which is far quicker than decoding them. A header's length can be absent or wrong."""
+    if not container.streams.audio:
+        raise bad_request(f"The file has no audio track. Send {_FORMATS}.")
+    stream, ticks = container.streams.audio[0], 0
+    limit = (MAX_FILE_SECONDS + 1) / float(stream.time_base or 1)
+    for packet in container.demux(stream):
+        ticks += packet.duration or 0
+        if ticks > limit:
+            raise too_long()
 
 
 def _mono_parts(container: av.container.InputContainer) -> Iterator[np.ndarray]:

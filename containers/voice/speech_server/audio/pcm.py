@@ -15,6 +15,7 @@ _MAX_CHANNELS = 32
 _WIDTHS = {"pcm8": 1, "pcm16": 2, "pcm24": 3, "pcm32": 4, "float32": 4, "float64": 8, "mulaw": 1, "alaw": 1}
 _WAV_ENCODINGS = {1: "pcm{bits}", 3: "float{bits}", 6: "alaw", 7: "mulaw"}
 _WAV_EXTENSIBLE = 0xFFFE
+_AFTER_WAV_DATA = (b"", b"LIST", b"id3 ", b"ID3 ")
 _COMPRESSED = {b"OggS": "Ogg", b"fLaC": "FLAC", b"\x1aE\xdf\xa3": "WebM", b"ID3\3": "MP3", b"ID3\4": "MP3"}
 _NOTHING = np.zeros(0, np.float32)
 
@@ -87,6 +88,7 @@ class PcmDecoder:
         self._resampler = Resampler(pcm_format.rate)
         self._pending = b""
         self._expects_header = True
+        self._stated_bytes = self._taken_bytes = 0
 
     def push(self, chunk: bytes) -> np.ndarray:
         if chunk[:4] == b"RIFF" and chunk[8:12] == b"WAVE":  # some senders wrap every chunk as a file
@@ -97,11 +99,14 @@ class PcmDecoder:
             if (header := _read_header(data, self._format)) is None:
                 self._pending = data
                 return _NOTHING
-            pcm_format, data = header
+            pcm_format, data, self._stated_bytes = header
+            self._taken_bytes = 0
             if pcm_format.rate != self._format.rate:
                 earlier, self._resampler = self._resampler.flush(), Resampler(pcm_format.rate)
             self._format, self._expects_header = pcm_format, False
+        data = self._without_trailer(data)
         whole = len(data) - len(data) % self._format.frame_bytes
+        self._taken_bytes += whole
         self._pending = data[whole:]
         samples = self._resampler.push(self._format.to_mono(data[:whole]))
         return np.concatenate((earlier, samples)) if len(earlier) else samples
@@ -109,9 +114,16 @@ class PcmDecoder:
     def flush(self) -> np.ndarray:
         return self._resampler.flush()
 
+    def _without_trailer(self, data: bytes) -> bytes:
+        """A live sender cannot know a WAV's size, so it is believed only where the file visibly ends there."""
+        end = self._stated_bytes - self._taken_bytes
+        if self._stated_bytes and end >= 0 and data[end + self._stated_bytes % 2 :][:4] in _AFTER_WAV_DATA:
+            return data[:end]
+        return data
 
-def _read_header(data: bytes, default: PcmFormat) -> tuple[PcmFormat, bytes] | None:
-    """The format and the audio after any WAV header, or None until enough bytes have come to tell."""
+
+def _read_header(data: bytes, default: PcmFormat) -> tuple[PcmFormat, bytes, int] | None:
+    """The format, the audio after any WAV header and its stated size, or None until enough bytes have come to tell."""
     if len(data) < 12:
         return None
     if name := "M4A" if data[4:8] == b"ftyp" else _COMPRESSED.get(data[:4]):
@@ -120,7 +132,7 @@ def _read_header(data: bytes, default: PcmFormat) -> tuple[PcmFormat, bytes] | N
             "Decode it first, or send the whole file to /invocations."
         )
     if data[:4] not in (b"RIFF", b"RF64") or data[8:12] != b"WAVE":
-        return default, data
+        return default, data, 0
     offset, pcm_format = 12, None
     while offset + 8 <= len(data):
         kind, size = struct.unpack_from("<4sI", data, offset)
@@ -128,9 +140,7 @@ def _read_header(data: bytes, default: PcmFormat) -> tuple[PcmFormat, bytes] | N
         if kind == b"data":
             if pcm_format is None:
                 raise bad_request("The WAV header has no fmt chunk before its data. Send a standard WAV header.")
-            # A live sender cannot know the size, so it is believed only where tags follow it.
-            tagged = size and data[offset + size + size % 2 :][:4] in (b"LIST", b"id3 ", b"ID3 ")
-            return pcm_format, data[offset : offset + size] if tagged else data[offset:]
+            return pcm_format, data[offset:], size
         if offset + size > _MAX_HEADER_BYTES:
             raise bad_request(f"The WAV header is longer than {_MAX_HEADER_BYTES} bytes. Strip its metadata.")
         if kind == b"fmt " and offset + size <= len(data):

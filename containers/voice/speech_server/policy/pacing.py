@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from speech_server.audio import FRAME_SECONDS, frames
-from speech_server.policy.utterances import Utterance, Utterances
+from speech_server.policy.utterances import LEAD, Utterance, Utterances
 
 MAX_WINDOW = frames(29)  # Whisper hears 30 s
 STRIDE = frames(10)
@@ -62,8 +62,8 @@ class Pacer:
         if available - utterance.speech_end >= SHORT_PAUSE:
             return Reason.PAUSE if self._credit >= 0 else None
         step = 1 / self._rate
-        # The first decode waits longer: its audio begins with a margin of silence, and one word commits nothing.
-        wait = step * (1.6 if heard == start else 0.85)
+        # Credit saved in pauses shortens the step. The first decode waits longer: one word commits nothing.
+        wait = LEAD + 1.15 * step if heard == start else 0.8 * step
         on_time = self._credit >= 1 and available - heard >= wait
         return Reason.CLOCK if on_time or (self.stalled and self._credit >= 0) else None
 

@@ -41,7 +41,7 @@ class Transcriber:
         self._last_character = resume.last
         self._announced = self.position
         self._avoid: tuple[int, ...] = ()
-        self._switched = False
+        self._switched = self._looped = False
         self.configure(options)
         self._adopt_options()
         self._restore(resume)
@@ -63,7 +63,7 @@ class Transcriber:
     @property
     def due(self) -> Reason | None:
         window = self._window
-        return window and self._pacer.reason(self._utterances.waiting[0], window.start, window.heard)
+        return self._pacer.reason(self._utterances.waiting[0], window.start, window.heard) if window else None
 
     def configure(self, options: Options) -> None:
         """Takes effect with the next utterance."""
@@ -114,8 +114,8 @@ class Transcriber:
             at_pause = plan.reason is Reason.PAUSE
             if plan.reason is not Reason.CLOSING:
                 self._commit(window, safe_count(window.tail, previous, confidence=self._confidence, at_pause=at_pause))
-        if plan.reason is not Reason.CLOSING:
-            window.mark(self._utterances.loudness_at(plan.end))
+        window.mark(self._utterances.loudness_at(plan.end))
+        if not self._restart_if_stuck(window, plan) and plan.reason is not Reason.CLOSING:
             self._slide(window)
         self._settle()
 
@@ -152,18 +152,21 @@ class Transcriber:
 
     def _usable_tokens(self, plan: Plan, hypothesis: Hypothesis, window: Window) -> int | None:
         """How many tokens to keep, or None to decode again in another way."""
-        if hypothesis.finished:
-            return len(hypothesis.tokens)
-        if loop := find_loop(hypothesis.tokens):
+        prefix, looped_before, self._looped = tokens_of(window.committed), self._looped, False
+        whole = prefix + list(hypothesis.tokens)
+        if not hypothesis.finished and (loop := find_loop(whole)):
             start, period = loop
-            # At the live edge the next decode is the retry. Elsewhere the words behind the loop would be lost.
-            if self._avoid or plan.reason is Reason.CLOCK:
-                return start + period
-            window.tail = to_words(self._vocabulary, hypothesis.tokens[: start + period], [0.0] * (start + period))
+            keep, self._looped = max(0, start + period - len(prefix)), True
+            # More audio often ends a loop at the live edge. Elsewhere the words behind it would be lost.
+            if self._avoid or (plan.reason is Reason.CLOCK and not looped_before):
+                return keep
+            window.tail = to_words(self._vocabulary, hypothesis.tokens[:keep], [0.0] * keep)
             window.heard = max(window.heard, window.start + 1)
             self._commit(window, len(window.tail))
-            self._avoid = tuple(set(hypothesis.tokens[start : start + min(period, 2)]))
+            self._avoid = tuple(set(hypothesis.tokens[keep : keep + min(period, 2)]))
             return None
+        if hypothesis.finished:
+            return len(hypothesis.tokens)
         if plan.end - window.heard > DENSE_STRIDE and self._pacer.stride != DENSE_STRIDE:
             self._pacer.stride = DENSE_STRIDE  # the speech needs more tokens than one decode has
             return None
@@ -198,6 +201,22 @@ class Transcriber:
         start = self._window.start if self._window else self._utterances.next_start
         if self._options.resumable and start - self._announced >= _CHECKPOINT_EVERY:
             self._emit("session.checkpoint")  # lets the caller drop audio that gave no text
+
+    def _restart_if_stuck(self, window: Window, plan: Plan) -> bool:
+        """Whisper can end its text at a sentence's end and ignore what follows. Alone, that audio is transcribed."""
+        if not (marks := window.without_progress()):
+            return False
+        speech_between = self._utterances.speech_between
+        pauses = [mark for mark in marks if not speech_between(mark.frame - 1, mark.frame)]
+        mark = (pauses or marks)[0]
+        # Without a pause, the sound may be one drawn-out word. At the live edge, it may be the start of one.
+        limit = frames(2 if not pauses else 1.2 if plan.reason is Reason.CLOCK else 0.6)
+        if speech_between(mark.frame, plan.end) < limit:
+            return False
+        self._commit(window, len(window.tail))
+        self._window = Window(mark.frame, mark.frame)
+        self._segment(window.written, window.start, mark.frame)
+        return True
 
     def _slide(self, window: Window) -> None:
         if not (mark := window.slide_point()):

@@ -8,7 +8,8 @@ import numpy as np
 from speech_server.audio import frames
 
 _SPEECH_STARTS, _SPEECH_STOPS = 0.5, 0.35  # Silero's recommended thresholds
-_MARGIN = frames(0.32)  # soft beginnings and endings lie outside what the VAD marks
+# Soft beginnings and endings lie outside what the VAD marks, and Whisper mishears a word that opens its audio.
+LEAD, _TRAIL = frames(0.5), frames(0.32)
 CLOSING_PAUSE = frames(0.8)
 
 
@@ -27,6 +28,7 @@ class Utterances:
         """Oldest first. Only the last can be open."""
         self._kept_from = self._free_from = origin
         self._frames: list[np.ndarray] = []
+        self._spoken: list[bool] = []
         self._speaking = False
 
     @property
@@ -36,12 +38,13 @@ class Utterances:
     @property
     def next_start(self) -> int:
         """The earliest frame that an utterance yet to begin could include."""
-        return max(self._free_from, self.position - _MARGIN)
+        return max(self._free_from, self.position - LEAD)
 
     def hear(self, samples: np.ndarray, speech: list[float]) -> None:
         self._frames.extend(samples)
         for probability in speech:
             self._speaking = probability >= (_SPEECH_STOPS if self._speaking else _SPEECH_STARTS)
+            self._spoken.append(self._speaking)
             utterance = self.open
             if self._speaking and utterance is None:
                 utterance = Utterance(self.next_start, self.position)
@@ -55,15 +58,18 @@ class Utterances:
 
     def close(self) -> None:
         if utterance := self.open:
-            utterance.end = self._free_from = min(self.position, utterance.speech_end + _MARGIN)
+            utterance.end = self._free_from = min(self.position, utterance.speech_end + _TRAIL)
 
     def forget_before(self, frame: int) -> None:
         if frame > self._kept_from:
-            del self._frames[: frame - self._kept_from]
+            del self._frames[: frame - self._kept_from], self._spoken[: frame - self._kept_from]
             self._kept_from = frame
 
     def audio(self, start: int, end: int) -> np.ndarray:
         return np.concatenate(self._frames[start - self._kept_from : end - self._kept_from])
+
+    def speech_between(self, start: int, end: int) -> int:
+        return sum(self._spoken[start - self._kept_from : end - self._kept_from])
 
     def loudness_at(self, frame: int) -> float:
         """Of the 64 ms before `frame`: longer than most silences inside a word."""

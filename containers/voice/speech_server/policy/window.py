@@ -46,6 +46,10 @@ class Window:
             return min(ideal, key=lambda mark: mark.loudness)
         return behind[-1] if behind else next(iter(near), None)
 
+    def without_progress(self) -> list[Mark]:
+        """The earlier decodes that held as many words as the last one."""
+        return [mark for mark in self.marks[:-1] if 0 < mark.words == self.marks[-1].words]
+
     def slide(self, mark: Mark, word_index: int, character_index: int) -> None:
         dropped = spoken_count(self.committed[:word_index])
         self.start = mark.frame

@@ -21,10 +21,10 @@ class Vocabulary:
         self._tokenizer = Tokenizer.from_file(str(model_dir / "tokenizer.json"))
         self._tokenizer.encode_special_tokens = True  # a caller's "<|translate|>" stays text
         generation = json.loads((model_dir / "generation_config.json").read_text(encoding="utf-8"))
-        named = self._tokenizer.token_to_id
+        named = self._named
         self.end: int = named("<|endoftext|>")
         self.start: int = named("<|startoftranscript|>")
-        self.no_speech: int = named("<|nospeech|>") or named("<|nocaptions|>")
+        self.no_speech: int = self._tokenizer.token_to_id("<|nospeech|>") or named("<|nocaptions|>")
         self._previous: int = named("<|startofprev|>")
         self._transcribe: int = named("<|transcribe|>")
         self._no_timestamps: int = named("<|notimestamps|>")
@@ -36,7 +36,13 @@ class Vocabulary:
         )
         self.suppressed: list[int] = generation.get("suppress_tokens") or []
         byte_of = _byte_of_character()
-        self._bytes = [bytes(map(byte_of.__getitem__, self._tokenizer.id_to_token(i))) for i in range(self.end)]
+        spellings = (self._tokenizer.id_to_token(token) or "" for token in range(self.end))
+        self._bytes = [bytes(map(byte_of.__getitem__, spelling)) for spelling in spellings]
+
+    def _named(self, name: str) -> int:
+        if (token := self._tokenizer.token_to_id(name)) is None:
+            raise ValueError(f"tokenizer.json has no {name}. The model must be a Whisper.")
+        return token
 
     def encode(self, text: str) -> list[int]:
         return [token for token in self._tokenizer.encode(text, add_special_tokens=False).ids if token < self.end]

@@ -65,7 +65,8 @@ class FileJob:
 
     async def lines(self) -> AsyncIterator[str]:
         assert self._work
-        segments, ending = [], {}
+        segments = []
+        ending: dict[str, Any] = {}
         try:
             while not ending:
                 with suppress(SpeechError):  # `_work` has the outcome

@@ -59,9 +59,9 @@ class Connection:
             self._release()
 
     async def _converse(self) -> None:
-        receiving, forwarding, watching = tasks = [
-            asyncio.create_task(job()) for job in (self._receive, self._forward, self._until_time_to_end)
-        ]
+        receiving, forwarding = asyncio.create_task(self._receive()), asyncio.create_task(self._forward())
+        watching = asyncio.create_task(self._until_time_to_end())
+        tasks: list[asyncio.Task[Any]] = [receiving, forwarding, watching]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -81,7 +81,7 @@ class Connection:
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(receiving, forwarding, watching, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _until_time_to_end(self) -> tuple[str, str]:
         idle_seconds = self._service.settings.idle_seconds

@@ -1,0 +1,52 @@
+from contextlib import ExitStack
+
+import pytest
+
+from sagestream.local import weights
+from speech_server.audio.files import decode_file
+from speech_server.recognizers.vocabulary import Vocabulary
+from speech_server.settings import Settings
+from tests.support.rehearsal import SAMPLE
+from tests.voice.serving import Counting, serving
+
+
+@pytest.fixture(scope="session")
+def model_dir():
+    return weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": "openai/whisper-tiny"})
+
+
+@pytest.fixture(scope="session")
+def vocabulary(model_dir):
+    return Vocabulary(model_dir)
+
+
+@pytest.fixture(scope="session")
+def whisper(model_dir):
+    from speech_server.recognizers.with_transformers import TransformersRecognizer
+
+    return TransformersRecognizer(Settings(model_dir=model_dir))
+
+
+@pytest.fixture(scope="session")
+def speech():
+    """The bundled sample, at 16 kHz."""
+    return decode_file(SAMPLE.read_bytes())
+
+
+@pytest.fixture(scope="session")
+def real_server(whisper):
+    with serving(whisper) as server:
+        yield server
+
+
+@pytest.fixture
+def counting(vocabulary):
+    return Counting(vocabulary)
+
+
+@pytest.fixture
+def serve(counting):
+    """Call it with settings to start a server whose recognizer is `counting`."""
+    with ExitStack() as cleanup:
+        yield lambda **settings: cleanup.enter_context(serving(counting, **settings))
+        counting.gate.set()

@@ -1,0 +1,141 @@
+"""The real server on a loopback port, and a caller for it."""
+
+import asyncio
+import base64
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+from websockets.sync.client import connect
+
+from speech_server.recognizers.base import Hypothesis
+from speech_server.server import Server
+from speech_server.settings import Settings
+
+PATIENCE = 120
+
+
+def pcm16(audio):
+    return (audio * 32768).clip(-32768, 32767).astype("<i2").tobytes()
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Counting:
+    """A recognizer that hears one word in each second of audio. Tests hold it at `gate`, or break it."""
+
+    slots = 2
+
+    def __init__(self, vocabulary):
+        self.vocabulary, self.alive, self.failure = vocabulary, True, None
+        self.requests = []
+        self.gate = threading.Event()
+        self.gate.set()
+
+    async def decode(self, request):
+        self.requests.append(request)
+        while not self.gate.is_set():
+            await asyncio.sleep(0.01)
+        if self.failure:
+            raise self.failure
+        tokens = self.vocabulary.encode(" secret") * (len(request.audio) // 16000 - len(request.prefix))
+        return Hypothesis(tokens, [0.0] * len(tokens), probe={self.vocabulary.languages["en"]: 1.0})
+
+
+class Caller:
+    def __init__(self, port):
+        self.port = port
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE, trust_env=False)
+
+    def ping(self):
+        try:
+            return self.http.get("/ping").status_code
+        except httpx.TransportError:
+            return None
+
+    def metric(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"sagestream_{name} "))
+
+    def post(self, session=None, **fields):
+        headers = {"X-Amzn-SageMaker-Session-Id": session} if session else {}
+        return self.http.post("/invocations", json=fields, headers=headers)
+
+    def upload(self, data, content_type="audio/wav", attributes=""):
+        headers = {"Content-Type": content_type, "X-Amzn-SageMaker-Custom-Attributes": attributes}
+        return self.http.post("/invocations", content=data, headers=headers)
+
+    def new_session(self, **fields):
+        return self.post("NEW_SESSION", requestType="NEW_SESSION", **fields).json()["session_id"]
+
+    @contextmanager
+    def socket(self, query="", **options):
+        url = f"ws://127.0.0.1:{self.port}/invocations-bidirectional-stream?{query}"
+        with connect(url, proxy=None, ping_interval=None, **{"max_queue": None} | options) as connection:
+            yield Socket(connection)
+
+    def transcribe(self, data, query="language=en", chunk_bytes=None):
+        with self.socket(query) as live:
+            for offset in range(0, len(data), chunk_bytes or len(data)):
+                live.send(data[offset : offset + (chunk_bytes or len(data))])
+            return live.finish()
+
+
+class Socket:
+    def __init__(self, connection):
+        self.connection, self.send, self.events = connection, connection.send, []
+
+    @property
+    def text(self):
+        return "".join(event.get("delta", "") for event in self.events)
+
+    def tell(self, kind, **fields):
+        self.send(json.dumps({"type": kind, **fields}))
+
+    def until(self, *kinds):
+        while True:
+            self.events.append(event := json.loads(self.connection.recv(PATIENCE)))
+            if event["type"] in kinds:
+                return event
+            assert event["type"] != "error", event
+
+    def finish(self):
+        self.tell("input_audio_buffer.commit", final=True)
+        return self.until("transcription.done")
+
+
+@contextmanager
+def serving(recognizer, load=None, **settings):
+    port, loop = free_port(), asyncio.new_event_loop()
+    chosen = Settings(bind_host="127.0.0.1", sagemaker_bind_to_port=port, **{"metrics_seconds": 1e6} | settings)
+    server = Server(chosen, load or (lambda _: recognizer))
+    thread = threading.Thread(target=loop.run_until_complete, args=(server.run(),), daemon=True)
+    thread.start()
+    caller = Caller(port)
+    caller.drain = lambda: loop.call_soon_threadsafe(server.service.start_draining)
+    eventually(lambda: caller.ping() == (503 if load else 200))
+    try:
+        yield caller
+    finally:
+        caller.http.close()
+        caller.drain()
+        thread.join(PATIENCE)

@@ -1,0 +1,170 @@
+"""The policy against a recognizer that hears a script perfectly, so that every wrong word is the policy's."""
+
+import itertools
+import re
+import statistics
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from speech_server.policy.words import find_loop, text_of, to_words, tokens_of
+from speech_server.recognizers.base import Hypothesis
+from tests.voice.playback import Playback, Script, chinese_words, english_words
+
+PAUSES = st.sampled_from([(0,), (0, 0, 0, 0.2), (0,) * 20 + (0.4, 1.5), (0, 0.15, 0.5), (0.9, 3)])
+WORDS = {"en": english_words, "zh": chinese_words, "ja": chinese_words}
+
+
+def played(vocabulary, script, decode=None, **options):
+    return Playback(vocabulary, decode or script.decode, **{"language": "en"} | options).hear(script.blocks()).finish()
+
+
+@settings(max_examples=40)
+@given(st.integers(), PAUSES, st.sampled_from(list(WORDS)), st.sampled_from([0, 0.3, 2, 12]), st.booleans())
+def test_no_word_is_lost_or_repeated_at_any_cut(vocabulary, seed, pauses, language, latency, live):
+    script = Script(vocabulary, WORDS[language](200), seed, pauses)
+    result = played(vocabulary, script, language=language, latency=latency, live=live)
+    assert result.text == script.text
+    assert "".join(s["text"] for s in result.segments).replace(" ", "") == script.text.replace(" ", "")
+    times = [time for segment in result.segments for time in (segment["start"], segment["end"])]
+    assert times == sorted(times)
+
+
+@settings(max_examples=25)
+@given(st.integers(), PAUSES, st.sampled_from([(0.2, 0.5), (0.13, 0.15), (0.6, 0.8)]))
+def test_no_way_of_speaking_costs_more_than_one_and_a_half_passes_a_second(vocabulary, seed, pauses, word_seconds):
+    script = Script(vocabulary, english_words(200), seed, pauses, word_seconds)
+    assert len(played(vocabulary, script, latency=0).requests) <= 1.5 * script.seconds
+
+
+@settings(max_examples=40)
+@given(st.integers(), PAUSES, st.sampled_from(["en", "zh"]), st.lists(st.floats(0.05, 0.95), min_size=1, max_size=3))
+def test_a_stream_resumed_from_its_last_checkpoint_gives_the_same_words(vocabulary, seed, pauses, language, cuts):
+    script = Script(vocabulary, WORDS[language](120), seed, pauses)
+    text, checkpoint = "", {"seconds": 0}
+    for cut in [*sorted(cuts), None]:
+        part = Playback(vocabulary, script.decode, language=language, resumable=True, resume=checkpoint)
+        part.hear(script.blocks(checkpoint["seconds"], cut and cut * script.seconds))
+        text += (part if cut else part.finish()).text
+        checkpoint = next((e["checkpoint"] for e in reversed(part.events) if "checkpoint" in e), checkpoint)
+    assert text == script.text
+
+
+@pytest.mark.parametrize("language", ["en", "zh"])
+def test_lag_and_window_stay_flat_through_ten_minutes_of_unbroken_speech(vocabulary, language):
+    script = Script(vocabulary, WORDS[language](1700), seed=1)
+    result = played(vocabulary, script, language=language)
+    clocks = [
+        event["clock"]
+        for event in result.events
+        if "delta" in event
+        for _ in (event["delta"].split() if language == "en" else event["delta"])
+    ]
+    lags = [clock - end for clock, end in zip(clocks, script.ends, strict=True)]
+    assert statistics.median(lags[-300:]) < statistics.median(lags[:300]) + 0.15
+    assert max(lags) < 3
+    assert max(len(request.audio) for request in result.requests) < 20 * 16000
+
+
+def test_a_long_pause_costs_no_pass_and_delays_nothing_after_it(vocabulary):
+    script = Script(vocabulary, english_words(3), seed=1, pauses=(600,))
+    result = played(vocabulary, script)
+    deltas = [event for event in result.events if "delta" in event]
+    assert [event["delta"].strip() for event in deltas] == script.text.split()
+    assert all(event["clock"] - end < 2 for event, end in zip(deltas, script.ends, strict=True))
+    assert len(result.requests) <= 6
+    assert max(len(request.audio) for request in result.requests) < 3 * 16000
+
+
+def test_a_slow_engine_gets_fewer_decodes_rather_than_stale_ones(vocabulary):
+    script = Script(vocabulary, english_words(200), seed=2)
+    quick, slow = (played(vocabulary, script, latency=latency) for latency in (0.1, 3))
+    assert len(slow.requests) < len(quick.requests) / 3
+    assert slow.text == script.text
+
+
+@pytest.mark.parametrize("live", [True, False])
+@pytest.mark.parametrize("phrase", [" again", " and with these,", "谢谢"])
+def test_a_loop_is_cut_and_the_words_behind_it_are_kept(vocabulary, phrase, live):
+    script = Script(vocabulary, english_words(30), seed=3)
+    trap, looped = vocabulary.encode(script.words[10]), vocabulary.encode(phrase)
+    invented = "|".join(f" ?{word}" for word in phrase.replace(",", " ,").split())
+
+    def decode(request):
+        words = b"".join(map(vocabulary.bytes_of, request.prefix)).decode()
+        words = re.sub(invented, "", words)
+        clean = script.decode(type(request)(request.audio, "en", 200, prefix=vocabulary.encode(words)))
+        whole = [*request.prefix, *clean.tokens]
+        place = next((i + len(trap) for i in range(len(whole)) if whole[i : i + len(trap)] == trap), None)
+        if place is None or request.avoid or len(words) > len("".join(script.words[:11])):
+            return clean
+        tokens = (whole[len(request.prefix) : place] + looped * 400)[: request.max_tokens]
+        return Hypothesis(tokens, [-0.01] * len(tokens), finished=False)
+
+    text = played(vocabulary, script, decode, live=live).text
+    assert text.count(phrase.strip()) <= 2
+    assert re.sub(invented, "", text) == script.text
+
+
+def test_words_that_whisper_gives_up_on_after_a_pause_are_still_heard(vocabulary):
+    """Whisper likes to end the text at a sentence's end, although more speech follows."""
+    script = Script(vocabulary, english_words(24), seed=4, pauses=(0, 0, 0, 0, 0.5))
+    gaps = [i for i, (a, b) in enumerate(itertools.pairwise(script.ends)) if b - a > 0.65]
+    last = vocabulary.encode(script.words[gaps[1]])
+
+    def decode(request):
+        heard = script.decode(request)
+        whole = [*request.prefix, *heard.tokens]
+        place = next((i + len(last) for i in range(len(whole)) if whole[i : i + len(last)] == last), None)
+        keep = None if place is None else max(0, place - len(request.prefix))
+        return Hypothesis(heard.tokens[:keep], heard.logprobs[:keep])
+
+    assert played(vocabulary, script, decode).text == script.text
+
+
+def speaking(vocabulary, script, language_at):
+    def decode(request):
+        heard = script.decode(request)
+        probe = {vocabulary.languages[code]: p for code, p in language_at(request).items()}
+        return Hypothesis(heard.tokens, heard.logprobs, heard.finished, probe if request.probe else {})
+
+    return decode
+
+
+def test_a_wrong_first_guess_at_the_language_does_not_stick(vocabulary):
+    script = Script(vocabulary, english_words(20), seed=5)
+    decode = speaking(vocabulary, script, lambda r: {"cy": 0.9} if len(r.audio) < 20_000 else {"de": 0.95})
+    result = played(vocabulary, script, decode, language=None)
+    assert {segment["language"] for segment in result.segments} == {"de"}
+    assert {request.language for request in result.requests if request.prefix} == {"de"}
+
+
+@pytest.mark.parametrize(
+    ("language", "written"),
+    [("zh", "头发与发展"), ("zh-CN", "头发与发展"), ("zh-TW", "頭髮與發展"), ("zh_Hant", "頭髮與發展")],
+)
+@pytest.mark.parametrize("heard", ["头发与发展", "頭髮與發展"])
+def test_chinese_is_written_in_the_script_that_was_asked_for(vocabulary, language, written, heard):
+    script = Script(vocabulary, english_words(4), seed=6)
+    tokens = vocabulary.encode(heard)
+    result = played(
+        vocabulary, script, lambda _: Hypothesis(tokens, [0.0] * len(tokens)), language=language, live=False
+    )
+    assert result.text == written
+
+
+@given(st.text(st.characters(categories=["L", "N", "P"], exclude_characters="\ufffd") | st.just(" "), max_size=40))
+def test_tokens_cut_anywhere_give_whole_characters(vocabulary, text):
+    tokens = vocabulary.encode(text)
+    for cut in range(len(tokens) + 1):
+        words = to_words(vocabulary, tokens[:cut], [0.0] * cut)
+        assert text.startswith(text_of(words))
+        assert tokens_of(words) == tokens[: len(tokens_of(words))]
+    assert text_of(words).rstrip() == text.rstrip()
+
+
+@given(st.lists(st.integers(0, 99), max_size=20, unique=True), st.integers(1, 12), st.integers(8, 30))
+def test_a_loop_is_found_at_its_first_round(lead, period, rounds):
+    assert find_loop(lead) is None
+    assert find_loop(lead + list(range(100, 100 + period)) * rounds) == (len(lead), period)

@@ -1,0 +1,67 @@
+"""The server on real vLLM, with two replicas as on a machine with several GPUs. The last test kills the engine."""
+
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from speech_server.audio.files import decode_file
+from tests.support.data import speech_clip
+from tests.support.rehearsal import SAMPLE_TEXT, word_error_rate
+from tests.voice.processes import started
+from tests.voice.serving import b64, eventually, pcm16
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def log_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("vllm") / "log"
+
+
+@pytest.fixture(scope="module")
+def vllm(model_dir, log_file):
+    with started(model_dir, log_file, "vllm", DATA_PARALLEL_SIZE=2, OMP_NUM_THREADS=1) as server:
+        yield server
+
+
+@pytest.mark.parametrize("prompt", ["", "Timetables: the 7:00 train to Zermatt."])
+@pytest.mark.parametrize("source", ["sample", "long", "mandarin"])
+def test_vllm_hears_what_transformers_hears(vllm, real_server, speech, source, prompt):
+    names = {"long": [f"lj-LJ001-000{n}.flac" for n in range(1, 6)], "mandarin": ["aishell-BAC009S0724W0121.flac"]}
+    clips = [decode_file(speech_clip(name)[0].read_bytes()) for name in names.get(source, [])] or [speech]
+    request = {
+        "audio": b64(pcm16(np.concatenate(clips))),
+        "prompt": "房地产" if prompt and source == "mandarin" else prompt,
+    }
+    ours, reference = vllm.post(**request).json(), real_server.post(**request).json()
+    assert ours["language"] == reference["language"] == ("zh" if source == "mandarin" else "en")
+    spaced = [" ".join(reply["text"]) if source == "mandarin" else reply["text"] for reply in (reference, ours)]
+    # In bfloat16, which some CPUs use, a close call can go the other way.
+    assert word_error_rate(*spaced) <= (0.1 if source == "mandarin" else 0.04)
+
+
+def test_concurrent_streams_each_get_their_own_words(vllm, speech):
+    clips = [speech, speech[:44000]] * 2
+    with ThreadPoolExecutor(len(clips)) as pool:
+        texts = [done["text"] for done in pool.map(lambda clip: vllm.transcribe(pcm16(clip), ""), clips)]
+    expected = [SAMPLE_TEXT, SAMPLE_TEXT.split(".")[0]] * 2
+    assert [word_error_rate(*pair) for pair in zip(expected, texts, strict=True)] == [0] * 4
+
+
+def test_when_a_replica_is_killed_ping_and_callers_are_told(vllm, log_file, speech):
+    log = log_file.read_text()
+    assert "mountains" not in log
+    replica = int(re.search(r"EngineCore\w* pid=(\d+)", log)[1])
+    assert os.getpgid(replica) == vllm.process.pid
+    with vllm.socket() as live:
+        live.until("session.created")
+        os.kill(replica, signal.SIGKILL)
+        assert live.until("error")["code"] == "engine_error"
+    eventually(lambda: vllm.ping() == 503)
+    assert vllm.post(audio=b64(pcm16(speech))).json()["code"] == "engine_error"
+    vllm.process.terminate()
+    assert vllm.process.wait(30) == 0
