@@ -56,7 +56,3 @@ class Corpus:
             for n in range(run.ref_end_idx - run.ref_start_idx)
         ]
         return Score(result.wer, statistics.median(lags), statistics.quantiles(lags, n=10)[-1])
-
-
-def pcm16(audio: np.ndarray) -> bytes:
-    return (audio * 32768).clip(-32768, 32767).astype("<i2").tobytes()

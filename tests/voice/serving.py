@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 import httpx
 from websockets.sync.client import connect
 
+from benchmarks.voice.calling import free_port
 from speech_server.recognizers.base import Hypothesis
 from speech_server.server import Server
 from speech_server.settings import Settings
@@ -24,12 +24,6 @@ def pcm16(audio):
 
 def b64(data):
     return base64.b64encode(data).decode()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def eventually(condition, seconds=PATIENCE):

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.voice.playback import Playback
 from speech_server.policy.words import find_loop, text_of, to_words, tokens_of
 from speech_server.recognizers.base import Hypothesis
-from tests.voice.playback import Playback, Script, chinese_words, english_words
+from tests.voice.script import Script, chinese_words, english_words
 
 PAUSES = st.sampled_from([(0,), (0, 0, 0, 0.2), (0,) * 20 + (0.4, 1.5), (0, 0.15, 0.5), (0.9, 3)])
 WORDS = {"en": english_words, "zh": chinese_words, "ja": chinese_words}

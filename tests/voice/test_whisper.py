@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.voice.playback import Playback, blocks_of
 from speech_server.audio.files import decode_file
 from speech_server.recognizers.features import LogMel
 from tests.support.data import speech_clip
 from tests.support.rehearsal import SAMPLE_TEXT, word_error_rate
-from tests.voice.playback import Playback, blocks_of
 from tests.voice.recordings import COMPRESSED, WAVS, saved
 from tests.voice.serving import b64, pcm16
 

@@ -1,6 +1,7 @@
 """The stretch of an utterance that Whisper decodes again and again, and how it moves on in unbroken speech."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from speech_server.audio import frames
 from speech_server.policy.words import Word, spoken_count, tokens_of
@@ -47,8 +48,9 @@ class Window:
         return behind[-1] if behind else next(iter(near), None)
 
     def without_progress(self) -> list[Mark]:
-        """The earlier decodes that held as many words as the last one."""
-        return [mark for mark in self.marks[:-1] if 0 < mark.words == self.marks[-1].words]
+        """The run of decodes before the last one that held as many words as it does, oldest first."""
+        *earlier, last = self.marks
+        return list(takewhile(lambda mark: 0 < mark.words == last.words, reversed(earlier)))[::-1]
 
     def slide(self, mark: Mark, word_index: int, character_index: int) -> None:
         dropped = spoken_count(self.committed[:word_index])

@@ -1,68 +1,15 @@
-"""Runs the policy on virtual time: on real audio and Whisper, or on a script that is written into the audio."""
+"""Speech that is written into the audio, and a recognizer that reads it back."""
 
 import random
 
 import numpy as np
 
 from speech_server.audio import FRAME_SAMPLES, FRAME_SECONDS, frames
-from speech_server.audio.vad import Block, VoiceDetector
-from speech_server.options import Options
-from speech_server.policy.transcriber import Transcriber
+from speech_server.audio.vad import Block
+from speech_server.policy.script import comparable
 from speech_server.recognizers.base import Hypothesis
-from speech_server.settings import Settings
 
-DEFAULTS = Settings()
-
-
-class Playback:
-    def __init__(self, vocabulary, decode, *, live=True, latency=0.3, **options):
-        self.transcriber = Transcriber(
-            vocabulary,
-            Options(**options),
-            passes_per_second=DEFAULTS.passes_per_second if live else None,
-            confidence=DEFAULTS.commit_confidence,
-        )
-        self._decode, self._latency, self._running = decode, frames(latency), None
-        self.events, self.requests = [], []
-
-    @property
-    def text(self):
-        return "".join(event.get("delta", "") for event in self.events)
-
-    @property
-    def segments(self):
-        return [event for event in self.events if event["type"] == "transcription.segment"]
-
-    def hear(self, blocks):
-        for block in blocks:
-            self.transcriber.hear(block.samples, block.speech)
-            self._work(wait=False)
-        return self
-
-    def finish(self):
-        self.transcriber.close_utterance()
-        self._work(wait=True)
-        return self
-
-    def _work(self, wait):
-        transcriber = self.transcriber
-        for _ in range(10_000):
-            clock = transcriber.position * FRAME_SECONDS
-            self.events += [event | {"clock": clock} for event in transcriber.take_events()]
-            if not self._running and transcriber.due:
-                self._running = (transcriber.position + self._latency, *transcriber.next_decode())
-            if not self._running or (not wait and transcriber.position < self._running[0]):
-                return
-            (_, plan, request), self._running = self._running, None
-            self.requests.append(request)
-            transcriber.accept(plan, self._decode(request))
-        raise AssertionError("the policy decodes without end")
-
-
-def blocks_of(audio):
-    detector = VoiceDetector()
-    blocks = [detector.push(audio[offset : offset + 1600]) for offset in range(0, len(audio), 1600)]
-    return [block for block in (*blocks, detector.flush(pad=True)) if block]
+_ENDINGS = [a + b for a in "bdfgklmnprstvz" for b in ("a", "et", "o", "ing", "y", "um")]
 
 
 def english_words(count):
@@ -71,13 +18,8 @@ def english_words(count):
 
 def chinese_words(count):
     """Rare signs, which Whisper spells in two or three tokens, and which have one form in both scripts."""
-    from speech_server.policy.script import comparable
-
     signs = map(chr, range(0x5C70, 0x9000))
     return [sign for sign, _ in zip((s for s in signs if comparable(s) == s), range(count), strict=False)]
-
-
-_ENDINGS = [a + b for a in "bdfgklmnprstvz" for b in ("a", "et", "o", "ing", "y", "um")]
 
 
 class Script:

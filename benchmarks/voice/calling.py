@@ -1,0 +1,62 @@
+"""A caller who speaks in real time, and the loopback servers that it calls."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
+from websockets.asyncio.client import ClientConnection
+
+from benchmarks.voice.playback import CHUNK_SAMPLES
+from speech_server.audio import SAMPLE_RATE
+from speech_server.recognizers.base import Recognizer
+from speech_server.server import Server
+from speech_server.settings import Settings
+
+Timeline = list[tuple[float, str]]
+"""The whole committed text each time it changed, with the seconds since the stream began."""
+
+FINAL_COMMIT = '{"type": "input_audio_buffer.commit", "final": true}'
+
+
+def chunks_of(audio: np.ndarray) -> list[bytes]:
+    pcm = (audio * 32768).clip(-32768, 32767).astype("<i2")
+    return [pcm[start : start + CHUNK_SAMPLES].tobytes() for start in range(0, len(pcm), CHUNK_SAMPLES)]
+
+
+async def speak(
+    connection: ClientConnection, chunks: list[bytes] | list[str], ending: str | bytes, started: float, speed: float = 1
+) -> None:
+    """Each chunk leaves when its last sample has been spoken."""
+    for number, chunk in enumerate(chunks, 1):
+        await asyncio.sleep(started + number * CHUNK_SAMPLES / SAMPLE_RATE / speed - time.monotonic())
+        await connection.send(chunk)
+    await connection.send(ending)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def url_of(port: int, query: str = "language=en") -> str:
+    return f"ws://127.0.0.1:{port}/invocations-bidirectional-stream?{query}"
+
+
+@asynccontextmanager
+async def serving(recognizer: Recognizer, settings: Settings) -> AsyncIterator[int]:
+    """The speech server around an engine that is already loaded. Yields its port."""
+    port = free_port()
+    local = {"bind_host": "127.0.0.1", "sagemaker_bind_to_port": port, "metrics_seconds": 1e9}
+    server = Server(settings.model_copy(update=local), lambda _: recognizer)
+    running = asyncio.create_task(server.run())
+    while not server.service.engine and not running.done():
+        await asyncio.sleep(0.05)
+    try:
+        yield port
+    finally:
+        server.service.start_draining()
+        await running

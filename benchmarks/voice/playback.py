@@ -1,0 +1,81 @@
+"""Runs the policy on a virtual clock, on which every decode takes the same time however slow the machine is."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from speech_server.audio import FRAME_SECONDS, SAMPLE_RATE, frames
+from speech_server.audio.vad import Block, VoiceDetector
+from speech_server.options import Options
+from speech_server.policy.pacing import Plan
+from speech_server.policy.transcriber import Event, Transcriber
+from speech_server.recognizers.base import Decode, Hypothesis
+from speech_server.recognizers.vocabulary import Vocabulary
+from speech_server.settings import Settings
+
+CHUNK_SAMPLES = SAMPLE_RATE // 10
+_MAX_DECODES_IN_A_ROW = 10_000
+
+
+class Playback:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        decode: Callable[[Decode], Hypothesis],
+        settings: Settings | None = None,
+        *,
+        live: bool = True,
+        latency: float = 0.3,
+        **options: Any,
+    ) -> None:
+        settings = settings or Settings()
+        self.transcriber = Transcriber(
+            vocabulary,
+            Options(**options),
+            passes_per_second=settings.passes_per_second if live else None,
+            confidence=settings.commit_confidence,
+        )
+        self.events: list[Event] = []
+        self.requests: list[Decode] = []
+        self._decode, self._latency = decode, frames(latency)
+        self._running: tuple[int, Plan, Decode] | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(event.get("delta", "") for event in self.events)
+
+    @property
+    def segments(self) -> list[Event]:
+        return [event for event in self.events if event["type"] == "transcription.segment"]
+
+    def hear(self, blocks: Iterable[Block]) -> Self:
+        for block in blocks:
+            self.transcriber.hear(block.samples, block.speech)
+            self._work(wait=False)
+        return self
+
+    def finish(self) -> Self:
+        self.transcriber.close_utterance()
+        self._work(wait=True)
+        return self
+
+    def _work(self, *, wait: bool) -> None:
+        transcriber = self.transcriber
+        for _ in range(_MAX_DECODES_IN_A_ROW):
+            clock = transcriber.position * FRAME_SECONDS
+            self.events += [event | {"clock": clock} for event in transcriber.take_events()]
+            if not self._running and (job := transcriber.next_decode()):
+                self._running = (transcriber.position + self._latency, *job)
+            if not self._running or (not wait and transcriber.position < self._running[0]):
+                return
+            (_, plan, request), self._running = self._running, None
+            self.requests.append(request)
+            transcriber.accept(plan, self._decode(request))
+        raise RuntimeError("The policy decodes without end.")
+
+
+def blocks_of(audio: np.ndarray) -> list[Block]:
+    detector = VoiceDetector()
+    blocks = [detector.push(audio[start : start + CHUNK_SAMPLES]) for start in range(0, len(audio), CHUNK_SAMPLES)]
+    return [block for block in (*blocks, detector.flush(pad=True)) if block]
