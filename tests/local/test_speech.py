@@ -2,13 +2,15 @@
 
 import base64
 import json
+import re
+import shutil
 
 import pytest
 from botocore.exceptions import ClientError
 
 from sagestream.client.audio import decode
 from tests.support.data import speech_clip
-from tests.support.rehearsal import SAMPLE, SAMPLE_TEXT, boto3_client, word_error_rate
+from tests.support.rehearsal import ROOT, SAMPLE, SAMPLE_TEXT, boto3_client, word_error_rate
 
 CHUNK_BYTES = 16_000  # Half a second
 
@@ -88,6 +90,17 @@ def test_a_chunk_without_a_session_is_told_how_to_open_one(voice_rehearsal):
             Body=json.dumps({"audio_chunk": as_text(bytes(3200)), "is_final": False}),
         )
     assert refusal.value.response["OriginalStatusCode"] == 400
+
+
+def test_the_documented_boto3_call_works(voice_rehearsal, tmp_path, monkeypatch, capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/rehearsal.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / ".cache/sagestream").mkdir(parents=True)
+    shutil.copy(voice_rehearsal.ready_file, tmp_path / ".cache/sagestream/voice.json")
+    shutil.copy(SAMPLE, tmp_path / "talk.flac")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert word_error_rate(SAMPLE_TEXT, capsys.readouterr().out) <= 0.08
 
 
 @pytest.mark.engines

@@ -1,14 +1,18 @@
 """The page in real Chromium, through the real command, client and stand-in."""
 
+import json
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import skimage
 from playwright.sync_api import expect
 
+from sagestream import Delta, Partial
 from tests.playground.conftest import playground
 from tests.playground.scripted import STAGES
+from tests.support import triton_models
 from tests.support.rehearsal import SAMPLE, SAMPLE_TEXT, word_error_rate
 
 CAT = Path(skimage.data_dir, "chelsea.png")
@@ -18,22 +22,39 @@ def committed(page):
     return " ".join(page.locator("#transcript .committed").all_inner_texts())
 
 
-def test_the_microphone_is_captioned_with_tentative_words_told_apart(page, url):
+def test_the_microphone_is_captioned(page, url):
     page.context.grant_permissions(["microphone"])
     page.goto(url)
     expect(page.locator("#endpoint")).to_have_text("voice-streaming-vllm · rehearsal")
-    # Tentative words come and go faster than a test can look, so the page notes how it drew them.
-    page.evaluate("""() => new MutationObserver(() => {
-        const words = document.querySelector("#transcript .tentative");
-        if (words?.textContent) window.colours = [words, words.previousSibling].map((each) => getComputedStyle(each).color);
-    }).observe(document.getElementById("transcript"), {subtree: true, childList: true})""")
     page.get_by_role("button", name="Use the microphone").click()
     expect(page.locator("#transcript .committed", has_text="mountains").first).to_be_visible()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#status")).to_have_text("Done")
-    tentative_colour, committed_colour = page.evaluate("window.colours")
-    assert tentative_colour != committed_colour
     expect(page.locator("#transcript .tentative")).to_have_count(0)
+
+
+def test_tentative_words_are_told_apart_and_never_kept(page, url):
+    """The events are scripted, since a busy endpoint may rightly send no tentative words at all."""
+    sockets = []
+    page.route_web_socket(re.compile("/api/listen"), lambda socket: sockets.append(socket))
+    page.context.grant_permissions(["microphone"])
+    page.goto(url)
+    page.get_by_role("button", name="Use the microphone").click()
+    expect(page.locator("#status")).to_have_text("Listening")
+    words = page.locator("#transcript p span")
+
+    def send(event):
+        sockets[0].send(json.dumps({"type": type(event).__name__.lower(), **asdict(event)}))
+
+    send(Partial("The <b>mourning"))
+    send(Delta("The"))
+    expect(words).to_have_text(["The", "<b>mourning"])
+    send(Partial(" morning train"))
+    expect(words).to_have_text(["The", "morning train"])
+    assert len(set(words.evaluate_all("(spans) => spans.map((span) => getComputedStyle(span).color)"))) == 2
+    sockets[0].close()
+    expect(page.locator("#captions-error")).to_contain_text("does not answer")
+    expect(words).to_have_text(["The"])
 
 
 def test_a_file_is_captioned_to_its_last_word(page, url):
@@ -119,13 +140,14 @@ def test_each_view_fits_a_narrow_window(page, url, view):
 
 
 @pytest.mark.engines
-def test_real_triton_scores_a_pair_and_answers_a_question(page, triton_rehearsal):
-    with playground("--triton", triton_rehearsal.ready_file) as url:
+def test_real_triton_scores_a_pair_and_fills_the_four_stages(page, tiny_triton_rehearsal):
+    with playground("--triton", tiny_triton_rehearsal.ready_file) as url:
         page.goto(url + "#similarity")
         page.get_by_role("button", name="品鉴").click()
         expect(page.locator("#score")).to_have_text(re.compile(r"[01]\.\d\d"))
+        expect(page.locator("#stand-in")).to_be_visible()
         page.get_by_role("link", name="Ask a picture").click()
         page.locator("#image-file").set_input_files(CAT)
-        page.get_by_label("Question").fill("What animal is this? Answer in one word.")
+        page.get_by_label("Question").fill(triton_models.STEP_BY_STEP)
         page.get_by_role("button", name="Ask", exact=True).click()
-        expect(page.locator("[data-stage=conclusion] p")).to_contain_text("cat", ignore_case=True)
+        expect(page.locator("#stages p")).to_have_text(list(triton_models.STAGES.values()))

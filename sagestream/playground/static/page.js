@@ -13,10 +13,17 @@ function show() {
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#${current.dataset.view}` ? "page" : null;
   }
-  byId("endpoint").textContent = endpoints[current.dataset.endpoint] ?? "";
+  const endpoint = endpoints[current.dataset.endpoint] ?? "";
+  byId("endpoint").textContent = endpoint;
+  byId("stand-in").hidden = !endpoint.endsWith("· rehearsal");
 }
 
-addEventListener("hashchange", show);
-show();
-endpoints = await (await fetch("api/endpoints")).json();
-show();
+async function refresh() {
+  show();
+  endpoints = await fetch("api/endpoints").then((response) => response.json(), () => endpoints);
+  show();
+}
+
+// A rehearsal may have been started while the user was in a terminal.
+for (const type of ["hashchange", "focus"]) addEventListener(type, refresh);
+refresh();
