@@ -8,6 +8,7 @@ BIN := .venv/bin
 # uv does not read pip's settings; a machine that keeps wheels on disk names them in PIP_FIND_LINKS.
 WHEELS := $(if $(PIP_FIND_LINKS),--find-links "$(PIP_FIND_LINKS)")
 INSTALL := $(BIN)/uv pip install $(WHEELS)
+AWS_SDKS := .venvs/bidi/.ready .venvs/sagemaker/.ready
 
 # The file's name travels in the environment, where neither make nor the shell reads anything into it.
 unexport AUDIO
@@ -30,20 +31,22 @@ lint: .venv/.ready
 	printf '%s\n' containers/triton/model_repository/*/1/model.py | xargs -n 1 $(BIN)/mypy --no-error-summary
 
 # Side by side, because mypy's first reading of the CDK takes over a minute.
-test: setup .venvs/bidi/.ready
+test: setup $(AWS_SDKS)
 	@$(MAKE) --no-print-directory -j 2 lint pytest
 
-pytest: setup .venvs/bidi/.ready
+pytest: setup $(AWS_SDKS)
 	$(BIN)/pytest -m "not engines"
 
-test-engines: setup-engines .venvs/bidi/.ready
+test-engines: setup-engines $(AWS_SDKS)
 	$(BIN)/pytest -m engines
 
-# Without its "+cpu" suffix the torch pin fits every machine. NumPy 1 is for Triton's wheel, and ends at Python 3.12.
+# The lock must fit every machine, so it names no build of torch and none of its CUDA packages.
+# NumPy 1 is there for Triton's wheel, and has no wheels after Python 3.12.
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile -q $(WHEELS) --no-header --no-annotate --all-extras --group dev pyproject.toml \
 		-o requirements.txt
-	sed -i.old -e 's/+cpu$$//' -e '/^numpy==/s/$$/ ; python_version < "3.13"/' \
+	sed -E -i.old -e 's/\+cpu$$//' -e '/^(cuda-|nvidia-(cu|nccl|nv)|triton==)/d' \
+		-e '/^numpy==/s/$$/ ; python_version < "3.13"/' \
 		-e '/^nvidia-pytriton==/s/$$/ ; sys_platform == "linux" and python_version < "3.13"/' requirements.txt
 	rm requirements.txt.old
 
@@ -66,6 +69,12 @@ node_modules/.ready: package-lock.json
 	@echo "==> Installing AWS's bidirectional SDK"
 	@python=$$(scripts/find-python 12) && "$$python" -m venv --without-pip .venvs/bidi
 	@$(INSTALL) --quiet --python .venvs/bidi/bin/python -r $<
+	@touch $@
+
+.venvs/sagemaker/.ready: requirements/sagemaker.txt | $(BIN)/uv
+	@echo "==> Installing the sagemaker SDK"
+	@$(BIN)/python -m venv --without-pip .venvs/sagemaker
+	@$(INSTALL) --quiet --python .venvs/sagemaker/bin/python -r $<
 	@touch $@
 
 # vLLM looks up its own version under the name "vllm", which the CPU build does not register.

@@ -1,7 +1,7 @@
 import { byId, post } from "./shared.js";
 
 const VERDICTS = {
-  equivalent: ["异曲同工", "Different tunes, equal art"],
+  equivalent: ["异曲同工", "Different tunes, the same artistry"],
   similar: ["意趣相投", "Kindred in spirit"],
   related: ["各有所长", "Each has its own merit"],
   different: ["云泥之别", "As far apart as cloud and mud"],
