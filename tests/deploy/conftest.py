@@ -1,10 +1,8 @@
-import aws_cdk as cdk
 import pytest
 
-from sagestream.config import load_settings
-from stacks import TritonInferenceStack, VoiceStreamingStack
-from tests.deploy.emulator.account import ROOT, emulating
+from tests.deploy.emulator.account import emulating
 from tests.support.hub import Hub
+from tests.support.synth import TRITON, VOICE, synthesize
 from tests.support.wsgi import serving
 
 MANIFEST = 'repo = "team/{name}"\nfiles = ["config.json", "*.safetensors"]\nlicense = "MIT"\n'
@@ -45,15 +43,11 @@ def small_models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def assembly(tmp_path_factory, small_models):
+def assembly(small_models):
     """Synthesizes in this process, which saves the CLI loading the CDK for every step."""
 
-    def synthesize(context, *, triton=False):
-        app = cdk.App(outdir=str(tmp_path_factory.mktemp("cdk.out")))
-        settings = load_settings(small_models | context, root=ROOT)
-        VoiceStreamingStack(app, "VoiceStreamingStack", settings=settings)
-        if triton:
-            TritonInferenceStack(app, "TritonInferenceStack", settings=settings)
-        return app.synth().directory
+    def folder(context, *, triton=False):
+        pairs = (f"{key}={value}" for key, value in (small_models | context).items())
+        return synthesize(*pairs, stacks=(VOICE, TRITON) if triton else (VOICE,)).path
 
-    return synthesize
+    return folder

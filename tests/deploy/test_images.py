@@ -76,7 +76,7 @@ def test_the_triton_pins_are_complete_and_have_wheels_for_the_real_base():
 @pytest.mark.engines
 def test_the_triton_image_scores_a_pair_with_the_wheels_triton_in_place_of_nvidias(buildah, scratch):
     context, base_packages = copy_context("triton", scratch / "triton"), scratch / "torch"
-    # torch and CUDA are 3 GB. The base lends this machine's torch, and onnxruntime for the backend that the wheel lacks.
+    # torch and CUDA are 3 GB, so the base lends this machine's torch. Its onnxruntime replaces Triton's backend.
     pins = (context / "requirements.txt").read_text()
     (context / "requirements.txt").write_text(re.sub(r"^(torch==|triton==|nvidia-|cuda-).*\n", "", pins, flags=re.M))
     install_packages(base_packages, "-c", "requirements.txt", "torch", "onnxruntime")

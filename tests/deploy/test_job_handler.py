@@ -26,6 +26,7 @@ class World:
 
     def __init__(self):
         self.now, self.takes_seconds, self.denied_until, self.lost_replies = 0.0, 30, 0, 0
+        self.quota, self.full_until = 1, 0
         self.ending, self.produces = {"buildStatus": "SUCCEEDED"}, True
         self.log = {"groupName": "/aws/codebuild/Stack/weights", "streamName": "1"}
         self.started, self.stopped, self.queue, self.replies, self.lifetimes = [], [], [], [], []
@@ -41,6 +42,9 @@ class World:
     def start_build(self, **request):
         if self.now < self.denied_until:
             raise ClientError({"Error": {"Code": "AccessDeniedException", "Message": "not authorized"}}, "StartBuild")
+        if self.now < self.full_until:
+            message = f"Cannot have more than {self.quota} builds in queue for the account"
+            raise ClientError({"Error": {"Code": "AccountLimitExceededException", "Message": message}}, "StartBuild")
         self.started.append(request)
         return {"build": {"id": "job:1"}}
 
@@ -177,6 +181,20 @@ def test_a_new_policy_is_given_a_minute_to_take_effect(world, denied_seconds, st
     assert reply["Status"] == status
     assert ("not authorized" in reply["Reason"]) == (status == "FAILED")
     assert world.now < 120
+
+
+def test_in_an_account_that_runs_one_build_at_a_time_the_second_job_waits_its_turn(world):
+    world.full_until, world.takes_seconds = 20 * 60, 40 * 60
+    assert world.send()["Status"] == "SUCCESS"
+    assert len(world.started) == 1
+    assert max(world.lifetimes) < LAMBDA_SECONDS
+
+
+@pytest.mark.parametrize(("quota", "within_seconds"), [(0, 1), (1, 3600)])
+def test_a_turn_that_never_comes_names_the_quota(world, quota, within_seconds):
+    world.quota, world.full_until = quota, float("inf")
+    assert "Raise its quota" in world.send()["Reason"]
+    assert world.now < within_seconds
 
 
 def test_a_lost_reply_is_sent_again(world):

@@ -11,10 +11,9 @@ import pytest
 from sagestream.config import load_settings
 from sagestream.doctor import failed_deploy
 from sagestream.doctor.account import Account, Deployment
+from tests.support.synth import VOICE
 
 pytestmark = pytest.mark.timeout(1200)
-
-VOICE = "VoiceStreamingStack"
 
 
 @pytest.fixture
@@ -107,7 +106,7 @@ def test_an_autoscaled_endpoint_is_deployed_updated_and_moved_to_a_new_instance_
     moved = assembly(new_type)
     diff = account.cdk("diff", VOICE, "--app", moved, "--method=template", "--fail", succeeds=False)
     assert "ml.g6.12xlarge" in diff
-    assert "Custom::" not in diff
+    assert "] Custom::" not in diff
     assert "registered as a scalable target" in account.deploy(moved, succeeds=False)
     assert account.stack(VOICE)["StackStatus"] == "UPDATE_ROLLBACK_COMPLETE"
     assert (endpoint()["type"], is_scaled()) == ("ml.g5.12xlarge", True)

@@ -30,7 +30,8 @@ class Hub:
     def _answer(self, request):
         if any(repo in request.path for repo in self.missing):
             return Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
-        if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
+        is_modelscope = request.path.startswith("/api/v1/")
+        if self.token and not is_modelscope and request.headers.get("Authorization") != f"Bearer {self.token}":
             return Response(status=401, headers={"X-Error-Code": "GatedRepo"})
         route = re.search(r"/(revision|tree|resolve)/([^/]+)/?(.*)|/repo(/files)?$", request.path)
         if not route:

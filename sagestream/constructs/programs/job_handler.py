@@ -24,6 +24,7 @@ PERMISSION_WAIT_SECONDS = 60
 # A reply has 4,096 bytes at most, and a stack event shows about 1,000 characters of it.
 CAUSE_LENGTH = 600
 ERROR_MARK = "ERROR: "
+BUILD_QUOTA = "Concurrently running builds for Linux/Large environment"
 DOCKER_SCHEMA_2 = "application/vnd.docker.distribution.manifest.v2+json"
 CONSOLES = {"aws-cn": "console.amazonaws.cn", "aws-us-gov": "console.amazonaws-us-gov.com"}
 
@@ -71,8 +72,10 @@ def run_job(event: Json, context: Any) -> bool:
     if "BuildId" not in event:
         if once_permitted(lambda: result_exists(properties)):
             return True
-        request = {"projectName": properties["ProjectName"], "idempotencyToken": event["RequestId"]}
-        event["BuildId"] = once_permitted(lambda: codebuild.start_build(**request))["build"]["id"]
+        while not start_build(codebuild, event):
+            if out_of_time(context):
+                return False
+            time.sleep(LONGEST_POLL_SECONDS)
     pause = 0.25
     while True:
         (build,) = once_permitted(lambda: codebuild.batch_get_builds(ids=[event["BuildId"]]))["builds"]
@@ -90,6 +93,20 @@ def run_job(event: Json, context: Any) -> bool:
     if not result_exists(properties):
         raise failed(build, f"it ended without producing {properties.get('Tag') or properties['Prefix']}")
     return True
+
+
+def start_build(codebuild: Any, event: Json) -> bool:
+    """False if it has to wait its turn. A new account may refuse a second build at once, and a deploy has two."""
+    request = {"projectName": event["ResourceProperties"]["ProjectName"], "idempotencyToken": event["RequestId"]}
+    try:
+        event["BuildId"] = once_permitted(lambda: codebuild.start_build(**request))["build"]["id"]
+    except ClientError as error:
+        if error.response["Error"]["Code"] != "AccountLimitExceededException":
+            raise
+        if "more than 0 " in str(error) or time.time() > event["Deadline"]:
+            said = error.response["Error"]["Message"]
+            raise JobFailed(f'CodeBuild refused the build: {said}. Raise its quota "{BUILD_QUOTA}".') from None
+    return "BuildId" in event
 
 
 def out_of_time(context: Any) -> bool:

@@ -1,5 +1,6 @@
 """Serves the account on the listening socket whose descriptor is the argument."""
 
+import asyncio
 import json
 import socket
 import sys
@@ -8,7 +9,7 @@ import uvicorn
 from ministack import app as ministack
 from ministack.core import iam_actions
 from ministack.services import s3
-from ministack.services.cloudformation import provisioners
+from ministack.services.cloudformation import _stacks, provisioners
 
 from tests.deploy.emulator import codebuild, sagemaker
 
@@ -41,8 +42,20 @@ def name_resources_as_iam_does():
     iam_actions.extract_resource_arn = resource_arn
 
 
-async def as_if_over_tls(scope, receive, send):
-    """The buckets' policies deny plain HTTP."""
+async def let_stacks_settle():
+    """The CLI sleeps five seconds each time that it finds a stack in progress. A slow answer is quicker."""
+    for _ in range(200):
+        statuses = {stack["StackStatus"] for stack in _stacks.values()} - {"REVIEW_IN_PROGRESS"}
+        if not any(status.endswith("_IN_PROGRESS") for status in statuses):
+            return
+        await asyncio.sleep(0.1)
+
+
+async def app(scope, receive, send):
+    headers = dict(scope["headers"])
+    if b"aws-sdk-js" in headers.get(b"user-agent", b"") and b"/cloudformation/" in headers.get(b"authorization", b""):
+        await let_stacks_settle()
+    # The buckets' policies deny plain HTTP.
     await ministack.app(scope | {"scheme": "https"}, receive, send)
 
 
@@ -51,5 +64,5 @@ name_resources_as_iam_does()
 codebuild.install()
 sagemaker.install()
 # ministack's start-up looks for a Docker engine, and removes the containers of any other ministack there.
-config = uvicorn.Config(as_if_over_tls, lifespan="off", log_level="warning", timeout_keep_alive=75)
+config = uvicorn.Config(app, lifespan="off", log_level="warning", timeout_keep_alive=75)
 uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

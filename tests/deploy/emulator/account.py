@@ -27,11 +27,13 @@ class Account:
         command = [ROOT / "node_modules/.bin/cdk", *arguments, "--no-notices", "--no-color"]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         done = subprocess.run(command, cwd=ROOT, env=self.environment, stdin=subprocess.DEVNULL, timeout=500, **output)
-        assert (done.returncode == 0) == succeeds, done.stdout
+        as_expected = (done.returncode == 0) == succeeds
+        assert as_expected, done.stdout[-3000:]
         return done.stdout
 
     def deploy(self, assembly, stack="--all", *, succeeds=True):
-        options = ["--require-approval=never", "--concurrency=2", "--progress=events"]
+        """With no change set, which the CLI would wait five seconds for."""
+        options = ["--require-approval=never", "--method=direct"]
         return self.cdk("deploy", stack, "--app", assembly, *options, succeeds=succeeds)
 
     def destroy(self, assembly):
