@@ -14,10 +14,10 @@ def test_sigterm_flushes_every_stream_and_says_where_to_resume(model_dir, tmp_pa
         server.socket("language=en") as plain,
         server.socket("language=en&resumable=true") as resumable,
     ):
-        for live, audio in ((plain, data), (resumable, data[:cut])):
+        for live, audio, word in ((plain, data, "change"), (resumable, data[:cut], "bring")):
             live.send(audio)
-            live.tell("unknown")
-            live.until("error")  # events are handled in order, so the audio has been taken in
+            while word not in live.text:
+                live.until("transcription.delta")
         server.process.terminate()
         flushed, handed_over = plain.until("error"), resumable.until("error")
         assert server.process.wait(30) == 0
