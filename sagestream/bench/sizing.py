@@ -20,7 +20,7 @@ class Fleet:
 @dataclass(frozen=True)
 class Sizing:
     max_streams: int
-    target_concurrency: int
+    target_concurrency: float
     usd_per_audio_hour: float | None
     usd_per_audio_hour_at_target: float | None
     limited_by: str | None
@@ -38,7 +38,7 @@ def size(steps: Sequence[Step], max_lag: float, fleet: Fleet) -> Sizing:
     limit = _limit(failed, max_lag) if failed else None
     if not max_streams:
         return Sizing(0, 0, None, None, limit)
-    target = max(1, math.floor(max_streams * TARGET_SHARE))
+    target = math.floor(max_streams * TARGET_SHARE) or TARGET_SHARE  # It must be below max_streams, even below 1.
     return Sizing(max_streams, target, fleet.usd_per_hour / max_streams, fleet.usd_per_hour / target, limit)
 
 

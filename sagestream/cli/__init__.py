@@ -1,6 +1,8 @@
 """The `sagestream` command. Each subcommand is the `command` of the module with its name, imported only when run."""
 
 import importlib
+import io
+import sys
 
 import click
 
@@ -33,3 +35,6 @@ class LazyGroup(click.Group):
 @click.version_option(package_name="sagestream")
 def main() -> None:
     """Real-time speech, vision and similarity endpoints on Amazon SageMaker."""
+    # A pipe on Windows, or an old locale, has a code page that cannot hold every transcript.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")

@@ -35,7 +35,7 @@ class _Http(AWSCRTHTTPClient):
 
     def __init__(self, ca_file: str | None) -> None:
         super().__init__()
-        self._writer: asyncio.Task[None] | None = None
+        self.writer: asyncio.Task[None] | None = None
         if ca_file:
             options = crt_io.TlsContextOptions()
             try:
@@ -56,15 +56,8 @@ class _Http(AWSCRTHTTPClient):
                 stream._response_status_future.set_exception(ConnectionResetError(str(completion.exception())))
 
         stream._completion_future.add_done_callback(fail_if_unanswered)
-        stream._writer.add_done_callback(lambda writer: writer.cancelled() or writer.exception())
-        self._writer = stream._writer
+        self.writer = stream._writer
         return await super()._await_response(stream)
-
-    async def close(self) -> None:
-        await super().close()
-        if self._writer:
-            self._writer.cancel()
-            await asyncio.wait([self._writer], timeout=_CLOSE_SECONDS)
 
 
 async def connect(runtime: Runtime, url: str, settings: Json, audio: ReplayBuffer) -> AsyncGenerator[Json, None]:
@@ -126,15 +119,17 @@ class _Connection:
             self._sending.cancel()
         if self._waiting and not self.opened:
             await asyncio.wait([self._waiting], timeout=_CLOSE_SECONDS)
-        if self._stream:
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(self._stream.input_stream.close(), _CLOSE_SECONDS)
+        ending = asyncio.create_task(self._stream.input_stream.close()) if self._stream else None
+        if ending and self._http.writer:
+            await asyncio.wait([self._http.writer], timeout=_CLOSE_SECONDS)
         await self._http.close()
-        if tasks := [task for task in (self._sending, self._waiting) if task]:
-            await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        if self._waiting:
+            await asyncio.wait([self._waiting], timeout=_CLOSE_SECONDS)
+        tasks = [task for task in (self._sending, self._waiting, ending, self._http.writer) if task]
+        # One cancellation is not enough: the SDK's clean-up then waits for a dead socket to take its buffer.
+        while running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.01)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _next_event(self) -> Any:
         self._waiting = asyncio.create_task(self._stream.output_stream.receive())
@@ -171,6 +166,7 @@ def _translate(error: Exception, runtime: Runtime, url: str, *, opened: bool) ->
         failure = errors.from_model_error(error.original_status_code, error.original_message, message)
         return failure if failure.code != "error" else Unavailable(str(failure), "refused", 424)
     if status := getattr(getattr(error, "response_metadata", None), "http_status_code", None):
-        unmodelled = re.search(r"id: \S*#(\w+)", message)
-        return errors.from_service(unmodelled[1] if unmodelled else type(error).__name__, message, status, name)
+        if unmodelled := re.search(r"id: \S*#(\w+)", message):  # The SDK drops such an error's own message.
+            return errors.from_service(unmodelled[1], "", status, name)
+        return errors.from_service(type(error).__name__, message, status, name)
     return runtime.unreachable(url, message or type(error).__name__)

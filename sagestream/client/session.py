@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import Future
 
 from sagestream.client import threads
-from sagestream.client.errors import SagestreamError
+from sagestream.client.errors import SagestreamError, Unavailable
 from sagestream.client.replay import ReplayBuffer
 from sagestream.client.retry import Backoff
 from sagestream.client.runtime import Json, Runtime, unexpected_reply
@@ -38,6 +38,8 @@ async def connect(runtime: Runtime, settings: Json, audio: ReplayBuffer) -> Asyn
             if final:
                 yield {"type": "transcription.done"}
                 return
+            if reply.get("going_away"):
+                raise Unavailable("The instance is handing this session over.", "going_away")
             partial = reply.get("partial") or ""
             if len(chunk) < audio.format.bytes_in(_MAX_CHUNK_SECONDS):
                 await asyncio.sleep(began + _MIN_SECONDS_BETWEEN_LIVE_CALLS - loop.time())

@@ -123,7 +123,8 @@ def _decode(path: Path, encoding: str | None, warn: Callable[[str], None]) -> st
             "bad_request",
         ) from None
     if "\0" in text:
-        raise BadRequest(f"{path} is not a text file. Give a CSV or TSV file.", "bad_request")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadRequest(f"{path}, line {line} holds a NUL character. Give a CSV or TSV file.", "bad_request")
     return text
 
 
@@ -131,7 +132,7 @@ def _detect_encoding(path: Path, data: bytes, warn: Callable[[str], None]) -> st
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return encoding
-    if b"\0" in data:
+    if data.count(0) > data.count(b"\n"):  # In UTF-16, each line end and each delimiter has a zero byte.
         return "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
     # A few bad bytes in UTF-8 are damage to report, not a sign of another encoding.
     if _share(data.decode("utf-8", "replace"), lambda character: character != "\ufffd") > 0.9:
