@@ -1,0 +1,111 @@
+"""The real speech server behind the runtime's stand-in, and the ways in which the two fail."""
+
+import random
+
+from speech_server.transports.sessions import Sessions
+from tests.voice.serving import eventually, serving
+
+_BYTES_A_SECOND = 32_000
+
+
+class Fleet:
+    """Each fault returns once the caller has met it. `nudge` sends a little audio, without which a session cannot."""
+
+    def __init__(self, recognizer, stand_in, cleanup, monkeypatch, **settings):
+        self._start = lambda **more: cleanup.enter_context(serving(recognizer, **settings | more))
+        self._monkeypatch = monkeypatch
+        self.server = self._start()
+        self.running = stand_in(f"http://127.0.0.1:{self.server.port}")
+        self.ready_file = self.running.ready_file
+
+    def replace_instance(self, **settings):
+        self._use(self._start(**settings))
+
+    def fill(self):
+        """Returns a function that makes room again."""
+        full = self._start(max_streams=1)
+        occupant = full.new_session()
+        self._use(full)
+        return lambda: self.replace_instance() or full.post(occupant, requestType="CLOSE")
+
+    def dropped_socket(self, meet):
+        meet(self.running.drop_connections, "")
+
+    def time_limit(self, meet):
+        self.running.set_limits(connection_seconds=0.3)
+        meet(self.running.drop_connections, "may last")
+        self.running.set_limits(connection_seconds=1800)
+
+    def throttling(self, meet):
+        self.running.throttle(10_000)
+        meet(self.running.drop_connections, "throttling")
+        self.running.throttle(0)
+
+    def busy(self, meet):
+        make_room = self.fill()
+        meet(self.running.drop_connections, "at its limit")
+        make_room()
+
+    def going_away(self, meet):
+        meet(self.server.drain, "")
+        self.replace_instance()
+
+    def lost_session(self, meet):
+        meet(self.replace_instance, "is unknown here")
+
+    def lost_reply(self, meet):
+        """The server takes a chunk, and the caller never learns it."""
+        chunk, lost = Sessions.chunk, []
+
+        async def chunk_then_drop(*arguments):
+            reply = await chunk(*arguments)
+            if not lost:
+                self.running.drop_connections()
+                lost.append(reply)
+            return reply
+
+        with self._monkeypatch.context() as patch:
+            meet(lambda: patch.setattr(Sessions, "chunk", chunk_then_drop), None)
+            eventually(lambda: lost)
+
+    def _use(self, server):
+        self.server, self.running.container_url = server, f"http://127.0.0.1:{server.port}"
+
+
+FAULTS = {
+    "bidirectional": [Fleet.dropped_socket, Fleet.time_limit, Fleet.throttling, Fleet.busy, Fleet.going_away],
+    "session": [Fleet.lost_reply, Fleet.lost_session, Fleet.throttling, Fleet.busy, Fleet.going_away],
+}
+
+
+def speak_through_faults(fleet, listener, pcm, transport, *, seed, count=20):
+    """Each kind of fault comes equally often, at seeded places that need not lie between two samples."""
+    chance = random.Random(seed)
+    faults = chance.sample(FAULTS[transport] * (count // 5), count)
+    nudge = _BYTES_A_SECOND // 10
+    stride = len(pcm) // count
+    position = 0
+
+    def speak(until):
+        nonlocal position
+        listener.feed(pcm[position:until])
+        position = until
+
+    def meet(inject, reason):
+        before = len(listener.events("Reconnecting"))
+        inject()
+        speak(position + nudge)
+        if reason is not None:
+            listener.wait_for(lambda: any(reason in e["reason"] for e in listener.events("Reconnecting")[before:]))
+
+    for number, fault in enumerate(faults):
+        place = number * stride + chance.randrange(nudge, stride - nudge)
+        heard = fleet.server.metric("audio_seconds_total")
+        speak(place)
+        listener.wait_for(lambda heard=heard: _is_talking(fleet.server, heard))
+        fault(fleet, meet)
+    speak(len(pcm))
+
+
+def _is_talking(server, heard_before):
+    return server.metric("active_streams") and server.metric("audio_seconds_total") > heard_before

@@ -1,0 +1,73 @@
+"""A container whose replies a test chooses. By default it answers as the Triton container does."""
+
+import difflib
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+STAGES = {"summary": "I will count.", "caption": "图中有两只猫 🐈", "reasoning": "One, two.", "conclusion": "Two."}
+ENDING = {"answer": "Two.", "finish_reason": "stop", "usage": {"completion_tokens": 40}}
+
+
+def likeness(text_a, text_b):
+    return difflib.SequenceMatcher(None, text_a, text_b).ratio()
+
+
+def _scored(text_a, text_b):
+    score = likeness(text_a, text_b)
+    return {"score": score, "verdict": "equivalent" if score > 0.8 else "different", "truncated": False}
+
+
+class Script:
+    def __init__(self):
+        self.requests = []
+        self.replies = []
+        """(status, lines) for the next calls. A line may be a function, which is called instead of being sent."""
+        self.hold = threading.Event()
+
+    def pause(self):
+        self.hold.wait(400)
+
+    def reply(self, request):
+        self.requests.append(request)
+        if self.replies and (chosen := self.replies.pop(0)):
+            return chosen
+        if "text_a" in request:
+            return 200, [_scored(request["text_a"], request["text_b"])]
+        if "pairs" in request:
+            return 200, [{"results": [_scored(*pair) for pair in request["pairs"]]}]
+        if not request.get("stream"):
+            return 200, [STAGES | ENDING]
+        lines = [{"stage": stage, "text": character} for stage, text in STAGES.items() for character in text]
+        return 200, [*lines, {"stage": "done", "text": "", **ENDING}]
+
+
+@contextmanager
+def scripted_container():
+    script = Script()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            status, lines = script.reply(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.end_headers()
+                for line in lines:
+                    if callable(line):
+                        line()
+                    else:
+                        text = line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)
+                        self.wfile.write(text.encode() + b"\n")
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        script.url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            yield script
+        finally:
+            script.hold.set()
+            server.shutdown()

@@ -1,0 +1,97 @@
+import asyncio
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sagestream import BadRequest
+from sagestream.client.audio import AudioFormat, as_wav, decode
+from sagestream.client.replay import ReplayBuffer
+from tests.support.rehearsal import SAMPLE
+from tests.voice.recordings import COMPRESSED, WAVS, likeness, saved
+
+
+def heard(file):
+    return np.frombuffer(b"".join(decode(file)), "<i2") / 32768
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return heard(SAMPLE)[:32_000]
+
+
+@pytest.mark.parametrize("name", WAVS | COMPRESSED)
+def test_a_file_sounds_the_same_however_it_was_saved(clean, name):
+    audio = heard(saved(clean, *(WAVS | COMPRESSED)[name]))
+    assert len(audio) == pytest.approx(len(clean), abs=1600)
+    assert likeness(audio, clean) > 0.9
+
+
+def test_a_recording_that_was_cut_off_gives_what_it_has(clean):
+    data = saved(clean, "flac", "flac")
+    assert len(clean) / 3 < len(heard(data[: len(data) * 2 // 3])) < len(clean)
+
+
+def test_a_pipe_that_cannot_seek_is_read(clean):
+    class Pipe:
+        read = io.BytesIO(saved(clean, "ogg", "libopus", 48_000)).read
+
+    assert likeness(heard(Pipe()), clean) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [(b"", "empty or not an audio file"), (b"Dear Sir,\n" * 99, "not an audio file"), (as_wav(b""), "no sound")],
+    ids=["empty", "text", "header only"],
+)
+def test_a_file_without_sound_is_named(tmp_path, content, complaint):
+    (tmp_path / "talk.wav").write_bytes(content)
+    with pytest.raises(BadRequest, match=f"talk.wav .*{complaint}"):
+        heard(tmp_path / "talk.wav")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(BadRequest, match=r"gone\.mp3: No such file"):
+        heard(tmp_path / "gone.mp3")
+
+
+def test_a_playlist_cannot_make_the_client_read_another_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.wav").write_bytes(as_wav(bytes(32_000)))
+    with pytest.raises(BadRequest):
+        heard(b"ffconcat version 1.0\nfile private.wav\n")
+
+
+@given(st.lists(st.tuples(st.sampled_from(["write", "read", "release", "rewind"]), st.integers(1, 9)), max_size=60))
+def test_the_replay_buffer_always_goes_on_from_the_last_checkpoint(steps):
+    async def run():
+        buffer = ReplayBuffer(AudioFormat(1, "mulaw"), limit_seconds=1000)
+        stream, cursor, checkpoint = b"", 0, 0
+        for step, size in steps:
+            if step == "write":
+                chunk = bytes((len(stream) + index) % 251 for index in range(size))
+                await buffer.write(chunk)
+                stream += chunk
+            elif step == "read" and cursor < len(stream):
+                assert await buffer.read(size) == stream[cursor : cursor + size]
+                cursor = min(cursor + size, len(stream))
+            elif step == "release":
+                checkpoint = min(checkpoint + size, cursor)
+                buffer.release(checkpoint)
+            elif step == "rewind":
+                buffer.rewind()
+                cursor = checkpoint
+
+    asyncio.run(run())
+
+
+async def test_a_full_replay_buffer_holds_the_source_back():
+    buffer = ReplayBuffer(AudioFormat(1, "mulaw"), limit_seconds=4)
+    writing = asyncio.create_task(buffer.write(b"abcdef"))
+    assert await buffer.read(9) == b"abcd"
+    assert not writing.done()
+    buffer.release(2)
+    await writing
+    assert await buffer.read(9) == b"ef"

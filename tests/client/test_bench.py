@@ -1,0 +1,113 @@
+"""The load test's parts. The figures here are made up, or counted; none is timed."""
+
+import asyncio
+import re
+import time
+import tomllib
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sagestream import BadRequest, Segment, Unavailable
+from sagestream.bench import inputs, scoring, sizing
+from sagestream.bench.ramp import Step, fixed, ramp, search
+from sagestream.bench.voice import LagMeter
+from sagestream.client.audio import as_wav
+from sagestream.config.settings import VoiceSettings
+
+FLEET = sizing.Fleet("ml.g5.12xlarge", instances=1, usd_per_hour=7.09)
+
+
+def step(streams, lag, **errors):
+    return Step(streams, latencies=[lag] * 20, errors=Counter(errors))
+
+
+@given(st.integers(0, 300))
+def test_the_search_ends_within_a_tenth_below_the_limit_in_a_few_steps(limit):
+    plan, steps = search(lambda each: sizing.carries(each, 3), most=256), []
+    while (streams := plan(steps)) is not None:
+        steps.append(step(streams, 1 if streams <= limit else 9))
+    assert 0.9 * min(limit, 256) <= sizing.size(steps, 3, FLEET).max_streams <= limit
+    assert len(steps) <= 13
+
+
+def test_the_advice_is_settings_that_the_stack_accepts_and_a_cost_for_one_instance():
+    fleet = sizing.Fleet("ml.g5.12xlarge", instances=2, usd_per_hour=8)
+    lines = sizing.advice(sizing.size([step(64, 1), step(80, 2), step(96, 4)], 3, fleet), 3, fleet)
+    assert lines[0] == "One instance carries 40 streams with 95% of words committed within 3 s."
+    settings = VoiceSettings(**tomllib.loads("\n".join(lines[2:-1]))["voice"])
+    assert (settings.max_streams, settings.target_concurrency) == (40, 30)
+    assert "$0.200 when full, $0.267 at the scaling target" in lines[-1]
+
+
+@pytest.mark.parametrize("streams", [1, 2, 3, 32])
+def test_the_scaling_target_is_below_the_limit_as_the_stack_requires(streams):
+    assert 0 < sizing.size([step(streams, 1)], 3, FLEET).target_concurrency < streams
+
+
+@pytest.mark.parametrize(
+    ("steps", "said"),
+    [
+        ([step(32, 1), step(64, 1, busy=32)], "at least 32 streams.*Raise voice.max_streams"),
+        ([step(8, 1)], "at least 8 streams.*No step failed"),
+        ([step(2, 1), step(4, 9), step(8, 1)], "carries 2 streams"),
+        ([step(1, 9)], "No step showed one stream.*came later"),
+        ([Step(1)], "no words were heard"),
+    ],
+)
+def test_the_advice_claims_no_more_than_was_measured(steps, said):
+    assert re.search(said, " ".join(sizing.advice(sizing.size(steps, 3, FLEET), 3, FLEET)))
+
+
+def test_a_word_s_lag_runs_from_its_end_to_its_commit():
+    meter = LagMeter(began=100)
+    meter.committed("One two", now=103)
+    meter.committed(" three, four.", now=105.5)
+    assert meter.closed(Segment("One two three, four.", 1, 5)) == [(2, 1), (3, 0), (4, 1.5), (5, 0.5)]
+
+
+def test_scoring_ignores_case_and_punctuation_and_counts_chinese_by_character():
+    assert scoring.word_errors("don't stop here", "Don’t STOP, there now!") == (2, 3)
+    assert scoring.word_errors("今天 天气 很好", "今天天汽很好。") == (1, 6)
+    assert scoring.contains_answer("two|2", "There are 2 cats.")
+    assert not scoring.contains_answer("cat", "A caterpillar.")
+
+
+class Stuck:
+    step_seconds, grace_seconds = 0.01, 0.01
+
+    async def warm_up(self):
+        pass
+
+    async def caller(self, *_):
+        await asyncio.Event().wait()
+
+
+async def test_callers_that_never_finish_end_with_their_step():
+    steps = [each async for each in ramp(Stuck(), fixed([1, 3]), time.monotonic() + 500) if isinstance(each, Step)]
+    assert [each.errors for each in steps] == [{"unfinished": 1}, {"unfinished": 3}]
+
+
+async def test_no_step_starts_that_could_not_finish_and_the_warm_up_is_bounded_too():
+    workload = Stuck()
+    workload.step_seconds = 501
+    assert [each async for each in ramp(workload, fixed([1]), time.monotonic() + 500)] == []
+    workload.warm_up = workload.caller
+    with pytest.raises(Unavailable, match="time limit"):
+        await anext(ramp(workload, fixed([1]), time.monotonic() + 0.01))
+
+
+def test_a_manifest_from_windows_finds_its_clips_and_a_cut_clip_loses_its_reference(tmp_path):
+    (tmp_path / "clips").mkdir()
+    for name, seconds in (("短.wav", 1), ("long.wav", 3)):
+        (tmp_path / "clips" / name).write_bytes(as_wav(bytes(32_000 * seconds)))
+    manifest, warnings = tmp_path / "clips.csv", []
+    manifest.write_bytes("Path;Transcript;Lang\r\nclips\\短.wav;你好;zh\r\nclips\\long.wav;Hi;\r\n".encode("gbk"))
+    clips = inputs.load_clips(manifest, None, 2, None, warnings.append)
+    assert [(len(c.pcm), c.language, c.reference) for c in clips] == [(32_000, "zh", "你好"), (64_000, None, None)]
+    assert "Raise --step-seconds" in warnings[0]
+    manifest.write_text("file\ngone.wav\n")
+    with pytest.raises(BadRequest, match="line 2: there is no file"):
+        inputs.load_clips(manifest, None, 2, None, warnings.append)

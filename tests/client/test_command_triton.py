@@ -1,0 +1,119 @@
+"""`sagestream similarity` and `sagestream ask`."""
+
+import codecs
+import csv
+import json
+import re
+import signal
+import sys
+
+import pytest
+
+from sagestream.client.triton import PAIRS_A_CALL
+from tests.client.processes import process
+from tests.client.scripted import ENDING, STAGES
+from tests.client.terminal import on_terminal
+from tests.support import triton_models
+
+
+def rows_of(path, delimiter=","):
+    assert path.read_bytes().startswith(codecs.BOM_UTF8)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=delimiter))
+
+
+def as_shown(stages):
+    return "\n\n".join(f"{stage.capitalize()}\n{text}" for stage, text in stages.items()) + "\n"
+
+
+@pytest.fixture
+def many_pairs(tmp_path):
+    (tmp_path / "many.csv").write_text("text_a,text_b\n" + "天,天\n" * 100, encoding="utf-8")
+    return tmp_path / "many.csv"
+
+
+def test_two_texts_get_a_score_and_a_verdict(sagestream, scripted):
+    assert sagestream("similarity", "天", "天", "-e", scripted.ready_file).stdout == "1.0000  equivalent  异曲同工\n"
+    result = sagestream("similarity", "天", "地", "--json", "-e", scripted.ready_file)
+    assert json.loads(result.stdout) == {"score": 0, "verdict": "different", "truncated": False}
+
+
+def test_a_pipe_gets_utf_8_whatever_the_code_page(scripted):
+    command = ["similarity", "天", "天", "-e", scripted.ready_file]
+    with process(sys.executable, "-m", "sagestream", *command, PYTHONIOENCODING="cp1252") as scoring:
+        assert scoring.wait() == (0, "")
+    assert "异曲同工" in scoring.output.decode()
+
+
+@pytest.mark.parametrize(("output", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
+def test_a_gbk_sheet_comes_back_scored_with_its_formulas_made_text(sagestream, scripted, tmp_path, output, delimiter):
+    (tmp_path / "in.csv").write_bytes("编号;句子1;句子2\r\n007;天气好;天气好\r\n8;=1+1;@天\r\n9;;天\r\n".encode("gbk"))
+    result = sagestream("similarity", "in.csv", "-o", output, "-e", scripted.ready_file)
+    assert result.stderr == "Line 4 gets no score: its first text is blank.\n"
+    assert scripted.requests == [{"pairs": [["天气好", "天气好"], ["=1+1", "@天"]]}]
+    assert rows_of(tmp_path / output, delimiter) == [
+        ["编号", "句子1", "句子2", "score", "verdict", "truncated"],
+        ["007", "天气好", "天气好", "1.0000", "equivalent", "false"],
+        ["8", "'=1+1", "'@天", "0.0000", "different", "false"],
+        ["9", "", "天", "", "", ""],
+    ]
+
+
+def test_a_terminal_shows_progress(scripted, many_pairs, tmp_path):
+    shown = on_terminal("similarity", many_pairs, "-o", tmp_path / "out.csv", "-e", scripted.ready_file)
+    assert re.search("Scoring.*100%", shown)
+
+
+def test_ctrl_c_keeps_the_scores_so_far(scripted, many_pairs, tmp_path):
+    scripted.replies = [None, (200, [scripted.pause])]
+    command = ["similarity", many_pairs, "-o", tmp_path / "out.csv", "-e", scripted.ready_file]
+    with process(sys.executable, "-m", "sagestream", *command) as scoring:
+        scoring.wait_for(lambda: len(scripted.requests) == 2)
+        scoring.popen.send_signal(signal.SIGINT)
+        assert scoring.wait() == (130, f"Stopped early: {PAIRS_A_CALL} of 100 pairs have their scores.\n")
+    scores = [row[2] for row in rows_of(tmp_path / "out.csv")[1:]]
+    assert scores == ["1.0000"] * PAIRS_A_CALL + [""] * (100 - PAIRS_A_CALL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["pairs.csv"], "no file 'pairs.csv'"),
+        (["a", "b", "c"], "each in quotes"),
+        (["a", "b", "-o", "x"], "for a file"),
+    ],
+)
+def test_similarity_explains_its_arguments(sagestream, scripted, arguments, complaint):
+    assert complaint in sagestream("similarity", *arguments, "-e", scripted.ready_file, status=2).stderr
+
+
+def test_ask_prints_the_stages_or_json(sagestream, scripted, picture):
+    assert sagestream("ask", picture, "How many?", "-e", scripted.ready_file).stdout == as_shown(STAGES)
+    answer = json.loads(sagestream("ask", picture, "How many?", "--json", "-e", scripted.ready_file).stdout)
+    assert answer == {"answer": "Two.", **STAGES, "finish_reason": "stop", "completion_tokens": 40}
+
+
+def test_ask_shows_a_stage_before_the_next_exists_and_passes_on_no_escape_sequence(scripted, picture):
+    first, last = {"stage": "summary", "text": "Wait\x1b[2J."}, {"stage": "conclusion", "text": "Tw"}
+    scripted.replies = [(200, [first, scripted.pause, last, ENDING | {"finish_reason": "length"}])]
+    with process(sys.executable, "-m", "sagestream", "ask", picture, "What?", "-e", scripted.ready_file) as asking:
+        asking.wait_for(lambda: asking.output == b"Summary\nWait[2J.")
+        scripted.hold.set()
+        assert asking.wait() == (0, "The answer reached the token limit before it was finished.\n")
+    assert asking.output.endswith(b"Conclusion\nTw\n")
+
+
+def test_a_refusal_is_one_line_with_the_container_s_message(sagestream, scripted, picture):
+    scripted.replies = [(404, [{"error": "The VLM is switched off.", "code": "model_disabled"}])]
+    result = sagestream("ask", picture, "What?", "-e", scripted.ready_file, status=1)
+    assert result.stderr == "Error: The VLM is switched off.\n"
+
+
+@pytest.mark.engines
+def test_both_commands_on_triton(sagestream, tiny_triton_rehearsal, many_pairs, picture, tmp_path):
+    endpoint = ("-e", tiny_triton_rehearsal.ready_file)
+    score, verdict, _ = sagestream("similarity", "天", "天", *endpoint).stdout.split()
+    sagestream("similarity", many_pairs, "-o", "out.csv", *endpoint)
+    rows = rows_of(tmp_path / "out.csv")[1:]
+    assert [(float(row[2]), row[3]) for row in rows] == [(pytest.approx(float(score), abs=2e-4), verdict)] * 100
+    assert sagestream("ask", picture, triton_models.STEP_BY_STEP, *endpoint).stdout == as_shown(triton_models.STAGES)
