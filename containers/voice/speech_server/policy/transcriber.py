@@ -32,7 +32,7 @@ class Transcriber:
         """Without `passes_per_second`, as for a file, nothing is decoded before it has to be."""
         resume = options.resume or Checkpoint(seconds=0)
         self._vocabulary, self._confidence = vocabulary, confidence
-        self._utterances = Utterances(frames(resume.seconds))
+        self._utterances = Utterances(frames(resume.seconds), live=passes_per_second is not None)
         self._pacer = Pacer(self._utterances, passes_per_second)
         self._window: Window | None = None
         self._language = LanguageTracker(None)

@@ -10,7 +10,8 @@ from speech_server.audio import frames
 _SPEECH_STARTS, _SPEECH_STOPS = 0.5, 0.35  # Silero's recommended thresholds
 # Soft beginnings and endings lie outside what the VAD marks, and Whisper mishears a word that opens its audio.
 LEAD, _TRAIL = frames(0.5), frames(0.32)
-CLOSING_PAUSE = frames(0.8)
+# Whisper is more accurate on longer utterances, and only a live caller is waiting for one to close.
+_LIVE_CLOSING_PAUSE, _FILE_CLOSING_PAUSE = frames(0.8), frames(1.2)
 
 
 @dataclass
@@ -22,7 +23,8 @@ class Utterance:
 
 
 class Utterances:
-    def __init__(self, origin: int = 0) -> None:
+    def __init__(self, origin: int, *, live: bool) -> None:
+        self._closing_pause = _LIVE_CLOSING_PAUSE if live else _FILE_CLOSING_PAUSE
         self.position = origin
         self.waiting: deque[Utterance] = deque()
         """Oldest first. Only the last can be open."""
@@ -53,7 +55,7 @@ class Utterances:
             if utterance and self._speaking:
                 utterance.speech_frames += 1
                 utterance.speech_end = max(utterance.speech_end, self.position)
-            elif utterance and self.position - utterance.speech_end >= CLOSING_PAUSE:
+            elif utterance and self.position - utterance.speech_end >= self._closing_pause:
                 self.close()
 
     def close(self) -> None:
