@@ -69,7 +69,10 @@ def decode(file: AudioFile) -> Generator[bytes, None, None]:
         if pending:
             yield bytes(pending)
         elif not decoded_any:
-            raise BadRequest(f"{_name(file)} holds no sound that can be decoded.", "bad_request")
+            # Its index is usually at the end, and a pipe cannot go back from there.
+            is_mp4 = "mp4" in container.format.name
+            advice = " An M4A or MP4 cannot come through a pipe: give its path." if is_mp4 else ""
+            raise BadRequest(f"{_name(file)} holds no sound that can be decoded.{advice}", "bad_request")
 
 
 def duration_seconds(path: os.PathLike[str]) -> float | None:

@@ -9,6 +9,7 @@ from sagestream.client.errors import Busy, SagestreamError, Unavailable
 
 # A wrong address or a request that crashes the model fails the same way each time, so waiting long would only hide it.
 _RETRIES_WHEN_LIKELY_PERMANENT = 2
+_CODES_FOR_503 = {"going_away", "not_ready", "engine_error"}  # A WebSocket's error event has no status.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Backoff:
         if not isinstance(error, Busy | Unavailable):
             return None
         likely_passing = (
-            worked_before or isinstance(error, Busy) or error.status in (424, 503) or error.code == "going_away"
+            worked_before or isinstance(error, Busy) or error.status in (424, 503) or error.code in _CODES_FOR_503
         )
         if not likely_passing and (error.code == "timeout" or self.attempt >= _RETRIES_WHEN_LIKELY_PERMANENT):
             return None

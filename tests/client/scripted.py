@@ -3,7 +3,7 @@
 import difflib
 import json
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 STAGES = {"summary": "I will count.", "caption": "图中有两只猫 🐈", "reasoning": "One, two.", "conclusion": "Two."}
@@ -24,7 +24,7 @@ class Script:
         self.requests = []
         self.replies = []
         """(status, lines) for the next calls. A line may be a function, which is called instead of being sent."""
-        self.hold = threading.Event()
+        self.hold, self.caller_left = threading.Event(), threading.Event()
 
     def pause(self):
         self.hold.wait(400)
@@ -50,7 +50,7 @@ def scripted_container():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             status, lines = script.reply(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            with suppress(ConnectionError):
+            try:
                 self.send_response(status)
                 self.end_headers()
                 for line in lines:
@@ -59,6 +59,8 @@ def scripted_container():
                     else:
                         text = line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)
                         self.wfile.write(text.encode() + b"\n")
+            except ConnectionError:
+                script.caller_left.set()
 
         def log_message(self, *_):
             pass

@@ -1,5 +1,6 @@
 import asyncio
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,11 +35,13 @@ def test_a_recording_that_was_cut_off_gives_what_it_has(clean):
     assert len(clean) / 3 < len(heard(data[: len(data) * 2 // 3])) < len(clean)
 
 
-def test_a_pipe_that_cannot_seek_is_read(clean):
-    class Pipe:
-        read = io.BytesIO(saved(clean, "ogg", "libopus", 48_000)).read
+def test_a_pipe_is_read_unless_its_format_needs_seeking(clean):
+    def pipe(data):
+        return SimpleNamespace(read=io.BytesIO(data).read)
 
-    assert likeness(heard(Pipe()), clean) > 0.9
+    assert likeness(heard(pipe(saved(clean, *COMPRESSED["Ogg"]))), clean) > 0.9
+    with pytest.raises(BadRequest, match="give its path"):
+        heard(pipe(saved(np.tile(clean, 10), *COMPRESSED["M4A"])))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import itertools
 import re
 import signal
+import threading
 from contextlib import ExitStack
 
 import jiwer
@@ -13,9 +14,10 @@ from sagestream.client.audio import decode
 from speech_server.settings import Settings
 from tests.client.faults import speak_through_faults
 from tests.client.marked_speech import SENTENCE_SECONDS, WORDS_A_SENTENCE, marked_speech
-from tests.client.processes import listening
+from tests.client.processes import PATIENCE, listening
 from tests.support.data import speech_clip
 from tests.support.rehearsal import SAMPLE, SAMPLE_TEXT
+from tests.voice.serving import serving
 
 both_transports = pytest.mark.parametrize(("transport", "style"), [("bidirectional", "async"), ("session", "sync")])
 
@@ -104,6 +106,20 @@ def test_words_arrive_while_the_source_pauses_and_the_stream_survives_the_pause(
         listener.feed(pcm[:cut])
         listener.wait_for(lambda: listener.events("Segment") and not fleet.server.metric("active_streams"))
         listener.feed(pcm[cut:])
+        assert listener.finish()["text"].split() == words
+
+
+@both_transports
+def test_a_caller_waits_for_an_instance_that_is_still_loading(stand_in, tone_reader, transport, style):
+    pcm, words = marked_speech(1)
+    loaded = threading.Event()
+    with (
+        serving(tone_reader, load=lambda _: loaded.wait(PATIENCE) and tone_reader) as server,
+        listening(stand_in(f"http://127.0.0.1:{server.port}").ready_file, transport, style) as listener,
+    ):
+        listener.feed(pcm)
+        listener.wait_for(lambda: len(listener.events("Reconnecting")) > 4)
+        loaded.set()
         assert listener.finish()["text"].split() == words
 
 

@@ -1,5 +1,7 @@
 import base64
 import io
+import itertools
+import time
 
 import numpy as np
 import pytest
@@ -70,6 +72,18 @@ def test_an_answer_that_breaks_off_raises_after_its_text(scripted, picture, endi
     with pytest.raises(Unavailable, match=complaint):
         events.extend(TritonClient(scripted.ready_file).ask_stream(picture, "What?"))
     assert events == [StageText("summary", "I")]
+
+
+@pytest.mark.parametrize("style", ["sync", "async"])
+async def test_closing_an_answer_hangs_up_on_the_model(scripted, picture, style):
+    scripted.replies = [(200, itertools.cycle([{"stage": "summary", "text": "on and "}, lambda: time.sleep(0.01)]))]
+    if style == "sync":
+        next(events := TritonClient(scripted.ready_file).ask_stream(picture, "What?"))
+        events.close()
+    else:
+        await anext(events := AsyncTritonClient(scripted.ready_file).ask_stream(picture, "What?"))
+        await events.aclose()
+    assert scripted.caller_left.wait(120)
 
 
 @given(st.lists(st.text("a猫🐈 ", min_size=1).filter(str.strip)), st.integers(1, 9))
