@@ -37,7 +37,7 @@ def _instance_types(
         key = f"{section}.fallback_instance_types" if index else f"{section}.instance_type"
         instance = known.get(name)
         if instance is None:
-            yield Problem(key, name, *_unknown_type(name, settings, lacks), (f"instance_types.{name}",))
+            yield _unknown_type(key, name, settings, lacks)
         elif instance.gpus == 0:
             yield Problem(key, name, "It has no GPU.", _cheapest_fix(settings, lacks))
         elif cause := lacks(settings, instance):
@@ -55,16 +55,19 @@ def _instance_types(
             yield Problem(key, name, cause, fix, (f"{section}.instance_type",))
 
 
-def _unknown_type(name: str, settings: Settings, lacks: Shortfall) -> tuple[str, str]:
+def _unknown_type(key: str, name: str, settings: Settings, lacks: Shortfall) -> Problem:
     known = settings.known_instance_types
     tidy = "ml." + re.sub(r"^ml[._-]", "", name.lower())
     if tidy in known:
-        return 'SageMaker\'s instance types are in lower case and begin with "ml.".', f"Write {tidy}."
+        return Problem(
+            key, name, 'SageMaker\'s instance types are in lower case and begin with "ml.".', f"Write {tidy}."
+        )
     if re.fullmatch(r"ml\.[a-z]+\d[a-z0-9-]*\.\w+", tidy) and not has_nvidia_gpu(tidy):
-        return "It has no NVIDIA GPU.", _cheapest_fix(settings, lacks)
+        return Problem(key, name, "It has no NVIDIA GPU.", _cheapest_fix(settings, lacks))
     guess = closest(tidy, known)
     describe = f'If it is a new type, give its gpus and gpu_memory_mib under [instance_types."{tidy}"].'
-    return "sagestream does not know this type.", f"Did you mean {guess}? {describe}" if guess else describe
+    fix = f"Did you mean {guess}? {describe}" if guess else describe
+    return Problem(key, name, "sagestream does not know this type.", fix, (f"instance_types.{name}",))
 
 
 def _cheapest_fix(settings: Settings, lacks: Shortfall) -> str:

@@ -42,23 +42,26 @@ def load_settings(context: Mapping[str, Any] | None = None, root: Path | None = 
     overrides = {key: value for key, value in (context or {}).items() if _is_setting(key)}
     values: dict[str, Any] = {}
     problems: list[Problem] = []
+    files_were_read = True
     for key in ("env", "config"):
         if key in overrides:
             name = str(overrides.pop(key)).strip()
             try:
-                path = _environment_file(name, root) if key == "env" else Path(os.path.expanduser(name))
+                path = _environment_file(name, root, problems) if key == "env" else Path(os.path.expanduser(name))
                 _merge(values, _read_file(key, path))
             except _Unreadable as unreadable:
                 problems.append(unreadable.problem)
-    files_were_read = not problems
+                files_were_read = False
     for key, value in overrides.items():
         _merge(values, _nested(key, value))
     _complete_instance_types(values)
 
     settings, unreadable_values = _validate(values)
     problems += unreadable_values
-    if files_were_read:
-        problems += [found for found in find_problems(settings) if not _rests_on(found, unreadable_values)]
+    for found in find_problems(settings):
+        stands_alone = found.key in overrides and not found.other_keys
+        if (files_were_read or stands_alone) and not _rests_on(found, unreadable_values):
+            problems.append(found)
     if problems:
         raise SettingsError(problems)
     return settings
@@ -73,16 +76,19 @@ def _is_setting(key: str) -> bool:
     return key.startswith("tags.") or not (key in _CDK_KEYS or key.startswith("@") or ":" in key)
 
 
-def _environment_file(name: str, root: Path) -> Path:
+def _environment_file(name: str, root: Path, problems: list[Problem]) -> Path:
+    """A misspelt name is a problem, but the likely file is still read, so that its mistakes are reported too."""
     files = {path.stem: path for path in sorted((root / "environments").glob("*.toml"))}
     if name in files:
         return files[name]
     if not files:
         fix = "Run from the app's folder, or name a file with -c config=PATH."
         raise _Unreadable("env", name, f"{root / 'environments'} holds no .toml file.", fix)
-    guess = closest(Path(name).stem, files, cutoff=0.4)
-    fix = f"Did you mean {guess}? " if guess else ""
-    raise _Unreadable("env", name, "There is no such environment.", f"{fix}Choose one of {', '.join(files)}.")
+    cause, choices = "There is no such environment.", f"Choose one of {', '.join(files)}."
+    if not (guess := closest(Path(name).stem, files, cutoff=0.4)):
+        raise _Unreadable("env", name, cause, choices)
+    problems.append(Problem("env", name, cause, f"Did you mean {guess}? {choices}"))
+    return files[guess]
 
 
 def _read_file(key: str, path: Path) -> dict[str, Any]:
@@ -113,7 +119,8 @@ def _decode(raw: bytes) -> str:
         text = raw.decode("utf-16", errors="replace")
     else:
         text = raw.decode("utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # No-break spaces come with text that was copied from a wiki.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
 
 
 def _nested(key: str, value: Any) -> dict[str, Any]:

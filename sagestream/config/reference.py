@@ -64,7 +64,7 @@ def _reference() -> Iterator[str]:
 
 def _spelled(section: type[Section], key: str) -> str:
     head, dot, rest = key.partition(".")
-    container = typing.get_origin(section.model_fields[head].annotation)
+    container: Any = typing.get_origin(section.model_fields[head].annotation)
     return head + ({dict: '."TYPE"', tuple: "[]"}.get(container, "") if rest else "") + dot + rest
 
 

@@ -119,7 +119,8 @@ def _is_kept(resource: Resource) -> bool:
 
 
 def _kept_data(change: Change) -> Iterator[Obstacle]:
-    unprotected, overwritten, shortened, orphaned = [], [], [], []
+    overwritten: list[str] = []
+    unprotected, shortened, orphaned = [], [], []
     log_groups = {text(group.get("Name")): group for group in change.head.of_type(DURABLE_LOG_GROUP)}
     for earlier in filter(_is_kept, change.base.resources.values()):
         is_log = earlier.type == DURABLE_LOG_GROUP

@@ -32,9 +32,10 @@ def permission_rows(change: Change) -> list[list[str]]:
     before, after = set(_permissions(change.base)), set(_permissions(change.head))
     rows = []
     for sign, permissions in (("Added", after - before), ("Removed", before - after)):
-        actions, targets = defaultdict(list), defaultdict(list)
+        actions = defaultdict(list)
         for who, verb, action, target, condition in sorted(permissions):
             actions[who, verb, condition, target].append(action)
+        targets: dict[tuple[str, str, str, tuple[str, ...]], list[str]] = defaultdict(list)
         for (who, verb, condition, target), names in actions.items():
             targets[who, verb, condition, tuple(names)] += [target] if target else []
         for (who, verb, condition, shared), places in targets.items():

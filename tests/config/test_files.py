@@ -23,6 +23,10 @@ def test_a_file_saved_on_windows_gives_the_same_settings(load, encoding, newline
     assert load(EVERYTHING.replace("\n", newline).encode(encoding)) == load(EVERYTHING)
 
 
+def test_no_break_spaces_from_a_wiki_give_the_same_settings(load):
+    assert load(EVERYTHING.replace(" ", "\xa0")) == load(EVERYTHING)
+
+
 def test_quoted_numbers_and_booleans_and_an_unquoted_account_give_the_same_settings(load):
     quoted, count = re.subn(r"= (\d+|true|false)$", r'= " \1"', EVERYTHING, flags=re.MULTILINE)
     assert count > 5

@@ -88,6 +88,12 @@ def test_mistakes_of_every_kind_are_reported_together():
     assert sorted(problem.split()[0] for problem in found) == sorted(pairs)
 
 
+@pytest.mark.parametrize("file", ["env=prd", "env=zzz", "config=missing.toml"])
+def test_a_missing_file_hides_no_other_mistake_and_invents_none(file):
+    found = problems(file, "voice.instance_type=g5.12xlarge", "triton.canary_percent=25")
+    assert [problem.split()[0] for problem in found] == [file.partition("=")[0], "voice.instance_type"]
+
+
 def test_a_value_that_cannot_be_read_causes_no_second_complaint():
     assert len(problems("voice.min_instances=6", "voice.max_instances=eight")) == 1
 

@@ -1,5 +1,6 @@
 """The app as a user runs it: through the CDK CLI, with no credentials and no Docker."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -22,10 +23,10 @@ def cdk(*arguments, cwd=ROOT, **variables):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
-def deployed_files(folder):
-    """All that reaches AWS: templates, and assets with their manifests."""
-    paths = [*folder.glob("*.template.json"), *folder.glob("*.assets.json"), *folder.glob("asset.*/**/*")]
-    return {path.relative_to(folder): path.read_bytes() for path in paths if path.is_file()}
+def digests(folder):
+    """Of every file but the CDK's record of its own timings."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != "performance-counters.json"]
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +55,10 @@ def test_a_copy_with_other_docs_tests_and_cli_synthesizes_the_same_bytes(prod, t
         (tmp_path / name).parent.mkdir(exist_ok=True)
         with (tmp_path / name).open("a") as file:
             file.write("# An edit.\n")
-    # The CDK's own validator takes most of a synth's time, and writes nothing that is deployed.
+    # The CDK's own validator takes most of a synth's time, and its report is empty.
     run = cdk("synth", "-c", "env=prod", cwd=tmp_path, CDK_VALIDATION="false", PYTHONHASHSEED="7", TZ="Asia/Tokyo")
     assert run.returncode == 0, run.stderr
-    assert deployed_files(tmp_path / "cdk.out") == deployed_files(prod[0].path)
+    assert digests(tmp_path / "cdk.out") == digests(prod[0].path)
 
 
 @pytest.mark.parametrize("stack", [VOICE, TRITON])
