@@ -13,7 +13,7 @@ PYTHON_POINTER = ".cdk-python"
 _APP_COMMAND = (
     f'for python in .venv/bin/python "$(cat {PYTHON_POINTER} 2>/dev/null)" python3; '
     'do command -v "$python" >/dev/null && break; done; '
-    'JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION=1 "$python" app.py'
+    'JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION=20 "$python" app.py'
 )
 _README = """\
 # Speech and vision endpoints

@@ -15,7 +15,9 @@ def command(folder: Path) -> None:
 
     folder = folder.expanduser()
     files = scaffold.essential_files()
-    if in_the_way := [str(name) for name in files if os.path.lexists(folder / name)]:
+    in_the_way = [str(name) for name in files if os.path.lexists(folder / name)]
+    in_the_way += sorted({str(name.parent) for name in files if os.path.isfile(folder / name.parent)})
+    if in_the_way:
         raise click.ClickException(
             f"{folder} already has {', '.join(in_the_way)}. Nothing was written. Choose another folder, or import the "
             "constructs into the app that is there: from sagestream.constructs import VoiceEndpoint, TritonEndpoint"
