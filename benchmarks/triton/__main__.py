@@ -1,6 +1,7 @@
 import base64
 import io
 import itertools
+import json
 import os
 import socket
 import tempfile
@@ -23,10 +24,11 @@ _PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
 
 @click.command()
 @click.argument("pairs_file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--pairs", "count", type=click.IntRange(min=32), default=384, show_default=True, help="For each run.")
+@click.option("--pairs", "count", type=click.IntRange(min=32), default=128, show_default=True, help="For each run.")
 @click.option("--max-tokens", type=click.IntRange(min=1), default=64, show_default=True, help="For each answer.")
-@click.option("--model", metavar="ID_OR_DIR", help="As for `sagestream local triton`.")
-def main(pairs_file: Path, count: int, max_tokens: int, model: str | None) -> None:
+@click.option("--pixels", type=click.Choice([256, 512]), default=256, show_default=True, help="The VLM's input size.")
+@click.option("--vlm-only", is_flag=True, help="Measure only the VLM, at concurrency 1 and 4.")
+def main(pairs_file: Path, count: int, max_tokens: int, pixels: int, vlm_only: bool) -> None:
     """Start the Triton rehearsal and measure it with NVIDIA's perf_analyzer. Exits with 1 if a target is missed.
 
     PAIRS_FILE is a CSV or TSV with the columns text_a and text_b. The photos are scikit-image's.
@@ -34,7 +36,17 @@ def main(pairs_file: Path, count: int, max_tokens: int, model: str | None) -> No
     stop_on_signals()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         os.environ["TRITON_HTTP_PORT"] = triton_port = str(probe.getsockname()[1])  # The container inherits it.
-    # Only the queue differs from the defaults, which would turn the ninth question away.
+    size = {"longest_edge": pixels}
+    # At its usual 512 pixels, a CPU spends longer on SmolVLM's picture than on its answer, and that part gains nothing
+    # from a batch. It has one token for each square of 64 pixels.
+    processor = {
+        "do_image_splitting": False,
+        "size": size,
+        "max_image_size": size,
+        "image_seq_len": (pixels // 64) ** 2,
+    }
+    os.environ["VLM_PROCESSOR_OPTIONS"] = json.dumps(processor)
+    # The default queue would turn the ninth question away.
     context = {"triton.vlm.max_queue": max(LEVELS)}
     try:
         loaded = itertools.cycle(load_pairs(pairs_file, None, None, click.echo))
@@ -42,9 +54,13 @@ def main(pairs_file: Path, count: int, max_tokens: int, model: str | None) -> No
         photos = [_photo(name) for name in _PHOTOS]
         with tempfile.TemporaryDirectory() as folder:
             analyzer = PerfAnalyzer(Path(folder))
-            with rehearse("triton", Options(model=model), context, Path(folder, "ready.json")) as rehearsal:
+            with rehearse("triton", Options(), context, Path(folder, "ready.json")) as rehearsal:
                 bench = Bench(analyzer, rehearsal.container.url, f"http://127.0.0.1:{triton_port}")
-                figures = bench.similarity(pairs) + bench.vlm(photos, max_tokens) + bench.interference(pairs, photos)
+                if vlm_only:
+                    figures = bench.vlm(photos, max_tokens, levels=(1, 4))
+                else:
+                    figures = bench.similarity(pairs) + bench.vlm(photos, max_tokens)
+                    figures += bench.interference(pairs, photos)
     except (RehearsalError, SagestreamError) as error:
         raise click.ClickException(str(error)) from None
     summarize(figures)

@@ -11,14 +11,14 @@ import click
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.triton.perf_analyzer import PerfAnalyzer, Run
+from benchmarks.triton.perf_analyzer import PerfAnalyzer, Request, Run
 
 LEVELS = (1, 2, 4, 8, 16)
 SIMILARITY, VLM = "structbert_ensemble", "llama_3_2v_11b_cot_ensemble"
 QUESTION = "Describe this photo in great detail."
 _PERCENTILES = (50, 90, 99)
 
-Pairs = Sequence[dict[str, str]]
+Pairs = Sequence[Request]
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,19 @@ class Bench:
         name = "Similarity latency while the VLM generates, at the worst percentile"
         return [Figure(name, ratio, "under 3", ratio < 3 and tokens > 0)]
 
-    def vlm(self, photos: Sequence[str], max_tokens: int) -> list[Figure]:
-        _header("Concurrency", "Answers", "Tokens/s", "p50 s", "p90 s", "p99 s")
+    def vlm(self, photos: Sequence[str], max_tokens: int, levels: Sequence[int] = LEVELS) -> list[Figure]:
+        _header("Concurrency", "Answers", "Tokens/s", "p50 s", "p90 s", "p99 s", "Cut by the deadline")
         rates = {}
-        for level in LEVELS:
+        for level in levels:
             chosen = itertools.islice(itertools.cycle(photos), max(level, len(photos)))
-            requests = [{"IMAGE": photo, "QUESTION": QUESTION, "MAX_TOKENS": max_tokens} for photo in chosen]
-            before = self._tokens()
+            requests: list[Request] = [
+                {"IMAGE": photo, "QUESTION": QUESTION, "MAX_TOKENS": max_tokens} for photo in chosen
+            ]
+            before, stops = self._tokens(), self._counter("deadline_stops")
             run = self._analyzer.run(self._front, VLM, requests, level)
             rates[level] = (self._tokens() - before) / run.seconds
-            _row(level, len(run.latencies), f"{rates[level]:.1f}", *_latencies(run, "s"))
+            stops = self._counter("deadline_stops") - stops
+            _row(level, len(run.latencies), f"{rates[level]:.1f}", *_latencies(run, "s"), stops)
         ratio = rates[4] / rates[1]
         return [Figure("VLM tokens/s at concurrency 4, against 1", ratio, "1.5 or more", ratio >= 1.5)]
 
@@ -112,8 +115,11 @@ class Bench:
         return self._http.get(f"{self._triton}/v2/models/{model}/stats").json()["model_stats"][0]["execution_count"]
 
     def _tokens(self) -> int:
+        return self._counter("generated_tokens")
+
+    def _counter(self, name: str) -> int:
         families = text_string_to_metric_families(self._http.get(f"{self._front}/metrics").text)
-        return next(round(each.samples[0].value) for each in families if each.name == "sagestream_generated_tokens")
+        return next(round(each.samples[0].value) for each in families if each.name == f"sagestream_{name}")
 
 
 def summarize(figures: Sequence[Figure]) -> None:

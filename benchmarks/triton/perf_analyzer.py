@@ -20,6 +20,8 @@ VERSION = "2.60.0"
 _GLIBC = (2, 38)
 _RUN_SECONDS = 900
 
+Request = Mapping[str, str | int]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -43,7 +45,7 @@ class PerfAnalyzer:
         self._command = _install(cache_dir() / f"perf-analyzer-{VERSION}")
         self._inputs, self._export = work_dir / "inputs.json", work_dir / "export.json"
 
-    def run(self, url: str, model: str, requests: Sequence[Mapping[str, str | int]], concurrency: int) -> Run:
+    def run(self, url: str, model: str, requests: Sequence[Request], concurrency: int) -> Run:
         """Sends as many requests as it is given, `concurrency` at a time."""
         data = [{name: [value] for name, value in request.items()} for request in requests]
         self._inputs.write_text(json.dumps({"data": data}), encoding="utf-8")

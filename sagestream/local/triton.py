@@ -100,7 +100,7 @@ def wheel_environment(work_dir: Path) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         # SmolVLM would otherwise encode each picture as 17 tiles, at seconds a tile.
-        "VLM_PROCESSOR_OPTIONS": '{"do_image_splitting": false}',
+        "VLM_PROCESSOR_OPTIONS": os.environ.get("VLM_PROCESSOR_OPTIONS", '{"do_image_splitting": false}'),
     }
 
 

@@ -1,4 +1,4 @@
-"""Tiny random models of the two production classes. `write_models(folder)` makes a folder for `--model`."""
+"""Tiny random models of the production classes. `write_models(folder)` makes a folder for `--model`."""
 
 import json
 import string
@@ -96,6 +96,34 @@ def write_mllama(folder):
             parameter.data.fill_(1)  # They start at 0, where the image has no effect.
     model.generation_config.sequence_bias = _script(tokenizer)
     model.save_pretrained(folder, max_shard_size="150KB")
+
+
+def write_qwen(folder):
+    """Another family: the picture's tokens are in the prompt, positions have three axes, and video is expected."""
+    import torch
+    from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
+
+    tokenizer = _byte_tokenizer()
+    marks = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    marks |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    tokenizer.add_tokens(list(marks.values()), special_tokens=True)
+    tokenizer.chat_template = _CHAT_TEMPLATE.replace("<|image|>", "<|vision_start|><|image_pad|><|vision_end|>")
+    tokenizer.save_pretrained(folder)
+    processor = {"processor_class": "Qwen2VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    text = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    text |= {"num_hidden_layers": 2, "vocab_size": len(tokenizer), "initializer_range": 0.3}
+    text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+    text |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    config = Qwen2VLConfig(
+        vision_config={"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32, "initializer_range": 0.3},
+        text_config=text,
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()},
+    )
+    torch.manual_seed(0)
+    model = Qwen2VLForConditionalGeneration(config)
+    model.generation_config.suppress_tokens = list(range(ord("~") - ord("!"), len(tokenizer)))  # Printable ASCII only
+    model.save_pretrained(folder)
 
 
 def _byte_tokenizer():

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import MllamaForConditionalGeneration
 
-from tests.support.triton_models import STAGES, STEP_BY_STEP
+from tests.support.triton_models import STAGES, STEP_BY_STEP, write_qwen
 from tests.triton.samples import flag
 from triton_steps import stages
 from triton_steps.batching import Row
@@ -87,11 +87,12 @@ def test_the_answer_is_that_of_plain_transformers_with_the_chat_template(weights
     assert (last.text, last.finish_reason, last.prompt_tokens) == (expected, "length", prompt_tokens)
 
 
-def test_a_greedy_batch_gives_the_same_answers_as_single_runs(generator, mixed, alone):
+def test_a_greedy_batch_gives_the_same_answers_as_single_runs(generator, mixed, alone, caplog):
     assert alone[0][-1].text != alone[1][-1].text, "the picture must have an effect"
     generator.generate(rows := mixed())
     assert [each.caller.heard for each in rows] == alone
     assert [each.caller.closings for each in rows] == [[None]] * 4
+    assert "failed" not in caplog.text, "a batch that fails is run again singly, with the same answers"
 
 
 def test_pausing_for_newcomers_changes_no_answer(generator, mixed, alone):
@@ -101,6 +102,22 @@ def test_pausing_for_newcomers_changes_no_answer(generator, mixed, alone):
     assert [len(each.tokens) for each in rows] == [8, 6, 4, 2]
     generator.generate(rows)
     assert [each.caller.heard for each in rows] == alone
+
+
+def test_another_family_of_model_is_served_by_the_same_code(tmp_path, caplog):
+    write_qwen(tmp_path)
+    processor = load_processor(str(tmp_path), "{}")
+    generator = Generator(str(tmp_path), processor, "cpu")
+    singly, together = (
+        [Row(Caller(flag((60 * n, 64)), PromptBuilder(processor).build("Why? " * n), 8)) for n in (1, 2, 3)]
+        for _ in range(2)
+    )
+    for size, each in enumerate(singly, 1):
+        generator.generate([each])
+        generator.generate(together[:size], itertools.cycle([False, True]).__next__)
+    generator.generate(together)
+    assert [each.caller.heard for each in together] == [each.caller.heard for each in singly]
+    assert len({each.caller.heard[7].text for each in singly}) == 3 and "failed" not in caplog.text
 
 
 def test_tags_and_characters_that_span_tokens_come_out_whole(generator, row):

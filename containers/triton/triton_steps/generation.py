@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, StoppingCriteriaList
 
+from triton_steps import cpu
 from triton_steps.batching import Progress, Row
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ class Generator:
         )
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+        if device == "cpu":
+            cpu.speed_up_small_batches(model)
         self._model = model.to(device).eval()
         self._processor = processor
         self._tokenizer = processor.tokenizer

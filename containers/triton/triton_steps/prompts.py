@@ -4,7 +4,11 @@ import json
 import re
 from typing import Any
 
-from transformers import AutoProcessor
+from transformers import AutoProcessor, ProcessorMixin
+
+# The processors of Qwen-VL and its like also load one for video, which needs torchvision. No video is ever sent.
+_all_parts = vars(ProcessorMixin)["get_attributes"].__func__
+ProcessorMixin.get_attributes = classmethod(lambda cls: [part for part in _all_parts(cls) if part != "video_processor"])
 
 
 def load_processor(weights: str, options_json: str) -> Any:
