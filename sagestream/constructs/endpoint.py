@@ -15,10 +15,12 @@ from sagestream.config.keys import flatten
 from sagestream.config.manifests import weights_gib
 from sagestream.constructs.access import INVOKE_ACTIONS, make_execution_role, make_invoke_policy
 from sagestream.constructs.artifacts import make_image, make_weights
-from sagestream.constructs.grants import allow
+from sagestream.constructs.grants import acknowledge, allow
+from sagestream.constructs.image_build import ImageBuild
 from sagestream.constructs.log_group import DurableLogGroup
 from sagestream.constructs.monitoring import Monitoring
 from sagestream.constructs.scaling import Scaling
+from sagestream.constructs.staged_weights import StagedWeights
 from sagestream.constructs.validation import DeploymentRules
 from sagestream.constructs.workload import Workload
 from sagestream.template.metrics import VARIANT_NAME
@@ -45,6 +47,9 @@ class ModelEndpoint(Construct):
         )
         self.image = make_image(self, settings, workload)
         self.weights = make_weights(self, settings, workload)
+        for part in (self.image, self.weights):
+            if isinstance(part, ImageBuild | StagedWeights) and not settings.kms_key_arn:
+                acknowledge(part.job.project, "AwsSolutions-CB4", "The job has no build artifacts to encrypt.")
         self.role = make_execution_role(self, settings, self.logs)
         self.image.grant_pull(self.role)
         self.weights.grant_read(self.role)
