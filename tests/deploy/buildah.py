@@ -18,7 +18,7 @@ BASE = "localhost/stand-in"
 BASE_PACKAGES = "/opt/base-packages"
 """Where the Python packages that the real base image would bring are mounted."""
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
-START_SECONDS = 900
+START_SECONDS = 1200
 
 
 def run(*command):
@@ -27,9 +27,16 @@ def run(*command):
     return done.stdout.strip()
 
 
-def install_packages(folder, *requirements):
+def install_packages(folder, *requirements, bytecode_from):
+    """Python checks bytecode against its source, so any that another environment has is safe to borrow."""
     wheels = ["--find-links", os.environ["PIP_FIND_LINKS"]] if os.environ.get("PIP_FIND_LINKS") else []
     run(".venv/bin/uv", "pip", "install", "--python", ".venv/bin/python", "--target", folder, *wheels, *requirements)
+    for bytecode in bytecode_from.rglob("__pycache__/*.pyc"):
+        target = folder / bytecode.relative_to(bytecode_from)
+        # It may belong to a package that is not here, be here already, or lie on another disk.
+        with suppress(OSError):
+            target.parent.mkdir(exist_ok=True)
+            target.hardlink_to(bytecode)
 
 
 def copy_context(name, folder):
@@ -95,7 +102,8 @@ class Buildah:
 
 
 def _volumes(mounts):
-    return [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
+    """The packages are writable, or each of vLLM's processes would compile torch again."""
+    return [f"--volume={path}:{at}:{'rw' if at == BASE_PACKAGES else 'ro'}" for at, path in mounts.items()]
 
 
 def _is_ready(url):
