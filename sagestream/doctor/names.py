@@ -23,7 +23,7 @@ def check_stack(account: Account, deployment: Deployment) -> Iterator[Finding]:
     elif status in _STUCK:
         yield Finding(Status.PROBLEM, "stack", f"It is in {status}, and takes no deploy.", _STUCK[status])
     elif status in _NEVER_DEPLOYED:
-        yield Finding(Status.OK, "stack", f"It is in {status}; the next deploy starts afresh.")
+        yield Finding(Status.OK, "stack", f"It is in {status}; the next deploy tries again.")
     elif status.endswith("_IN_PROGRESS"):
         yield Finding(Status.WARNING, "stack", f"It is in {status}.", "Wait for that to finish.")
     elif _endpoints_of(account, deployment.stack_name):
