@@ -1,18 +1,40 @@
 """The real speech server behind the runtime's stand-in, and the ways in which the two fail."""
 
 import random
+import time
 
+from speech_server.recognizers.base import Hypothesis
 from speech_server.transports.sessions import Sessions
 from tests.voice.serving import eventually, serving
 
 _BYTES_A_SECOND = 32_000
 
 
+class Watched:
+    """Shows whether a recognizer is at work, and spares each new instance its warm-up."""
+
+    def __init__(self, recognizer):
+        self._recognizer, self.decoding = recognizer, 0
+
+    def __getattr__(self, name):
+        return getattr(self._recognizer, name)
+
+    async def decode(self, request):
+        if not request.audio.any():
+            return Hypothesis((), ())
+        self.decoding += 1
+        try:
+            return await self._recognizer.decode(request)
+        finally:
+            self.decoding -= 1
+
+
 class Fleet:
-    """Each fault returns once the caller has met it. `nudge` sends a little audio, without which a session cannot."""
+    """Each fault returns once the caller has met it: `meet(inject, the reason that the caller must give)`."""
 
     def __init__(self, recognizer, stand_in, cleanup, monkeypatch, **settings):
-        self._start = lambda **more: cleanup.enter_context(serving(recognizer, **settings | more))
+        self.recognizer = Watched(recognizer)
+        self._start = lambda **more: cleanup.enter_context(serving(self.recognizer, **settings | more))
         self._monkeypatch = monkeypatch
         self.server = self._start()
         self.running = stand_in(f"http://127.0.0.1:{self.server.port}")
@@ -92,17 +114,30 @@ def speak_through_faults(fleet, listener, pcm, transport, *, seed, count=20):
         position = until
 
     def meet(inject, reason):
-        before = len(listener.events("Reconnecting"))
+        before, injected = len(listener.events("Reconnecting")), time.monotonic()
+
+        def was_met():
+            nonlocal injected
+            if reason is None or any(reason in event["reason"] for event in listener.events("Reconnecting")[before:]):
+                return True
+            # A drop misses a caller who is between two connections.
+            if inject == fleet.running.drop_connections and time.monotonic() > injected + 5:
+                inject()
+                injected = time.monotonic()
+            return False
+
         inject()
-        speak(position + nudge)
-        if reason is not None:
-            listener.wait_for(lambda: any(reason in e["reason"] for e in listener.events("Reconnecting")[before:]))
+        speak(position + nudge)  # A session notices nothing until it sends.
+        listener.wait_for(was_met)
 
     for number, fault in enumerate(faults):
         place = number * stride + chance.randrange(nudge, stride - nudge)
         heard = fleet.server.metric("audio_seconds_total")
         speak(place)
         listener.wait_for(lambda heard=heard: _is_talking(fleet.server, heard))
+        if chance.random() < 0.75:  # Most faults come just after words were committed, and the rest during a decode.
+            time.sleep(0.1)
+            listener.wait_for(lambda: not fleet.recognizer.decoding)
         fault(fleet, meet)
     speak(len(pcm))
 
