@@ -12,7 +12,7 @@ from speech_server.metrics import Metrics as VoiceMetrics
 from tests.support.synth import EVERYTHING, TRITON, VOICE, only, synthesized
 from triton_front.metrics import Metrics as TritonMetrics
 
-# From "Amazon SageMaker AI metrics in Amazon CloudWatch", for an endpoint's variant. It is kept apart from the
+# The metrics that AWS publishes for an endpoint's variant. The list is kept apart from the
 # library's table on purpose: a name that is wrong there must not pass here.
 DOCUMENTED = {
     "AWS/SageMaker": {
