@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -27,7 +27,7 @@ def chunks_of(audio: np.ndarray) -> list[bytes]:
 
 
 async def speak(
-    connection: ClientConnection, chunks: list[bytes] | list[str], ending: str | bytes, started: float, speed: float = 1
+    connection: ClientConnection, chunks: Sequence[str | bytes], ending: str | bytes, started: float, speed: float = 1
 ) -> None:
     """Each chunk leaves when its last sample has been spoken."""
     for number, chunk in enumerate(chunks, 1):

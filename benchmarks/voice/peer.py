@@ -29,12 +29,17 @@ def install(model_dir: Path) -> Path:
     if not (_HOME / ".ready").exists():
         wheels = ["--find-links", links] if (links := os.environ.get("PIP_FIND_LINKS")) else []
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", _HOME], check=True)
-        into = ["--python", _HOME / "bin/python", "--excludes", _ROOT / "requirements/vllm-excludes.txt"]
+        into: list[str | Path] = [
+            "--python",
+            _HOME / "bin/python",
+            "--excludes",
+            _ROOT / "requirements/vllm-excludes.txt",
+        ]
         subprocess.run([_ROOT / ".venv/bin/uv", "pip", "install", "-q", *wheels, *into, *_PACKAGES], check=True)
         (_HOME / ".ready").touch()
     converted = _HOME / "models" / model_dir.name
     if not (converted / "model.bin").exists():
-        places = ["--model", model_dir, "--output_dir", converted, "--force"]
+        places: list[str | Path] = ["--model", model_dir, "--output_dir", converted, "--force"]
         form = ["--quantization", "int8", "--copy_files", "tokenizer.json", "preprocessor_config.json"]
         subprocess.run([_HOME / "bin/ct2-transformers-converter", *places, *form], check=True)
     return converted

@@ -139,6 +139,12 @@ class VoiceSettings(EndpointSettings):
         default=None, ge=1, description="Replicas on an instance. Unset, enough for every GPU."
     )
     enable_streaming: bool = Field(default=True, description="`false` serves whole files only.")
+    passes_per_second: float = Field(
+        default=1.45, gt=0, le=10, description="Decodes for each second of live audio. Fewer carry more streams, later."
+    )
+    commit_confidence: float = Field(
+        default=0.75, ge=0, le=1, description="How sure Whisper must be to commit a word at once. Lower errs more."
+    )
 
 
 class SimilaritySettings(Section):

@@ -31,6 +31,8 @@ class VoiceEndpoint(ModelEndpoint):
                 "MAX_NUM_BATCHED_TOKENS": voice.max_num_batched_tokens,
                 "MAX_STREAMS": voice.max_streams,
                 "ENABLE_STREAMING": voice.enable_streaming,
+                "PASSES_PER_SECOND": voice.passes_per_second,
+                "COMMIT_CONFIDENCE": voice.commit_confidence,
             },
             # Between its calls a stateful session is not a request, so only the container can count those callers.
             scaling_targets=[Level(CONCURRENT_REQUESTS, target)]

@@ -51,6 +51,8 @@ def test_the_default_voice_endpoint_has_a_replica_on_each_of_four_gpus():
         "MAX_NUM_SEQS": "32",
         "MAX_NUM_BATCHED_TOKENS": "4096",
         "MAX_STREAMS": "32",
+        "PASSES_PER_SECOND": "1.45",
+        "COMMIT_CONFIDENCE": "0.75",
         "ENABLE_STREAMING": "true",
         "ENDPOINT_NAME": "voice-streaming-vllm",
     }
