@@ -65,11 +65,19 @@ def test_the_voice_image_transcribes_on_a_base_that_has_only_vllm(buildah, scrat
 
 
 @pytest.mark.engines
-def test_the_triton_pins_are_complete_and_have_wheels_for_the_real_base():
-    """The Dockerfile installs them with --no-deps and --only-binary."""
-    platform = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_39", "--only-binary=:all:"]
+@pytest.mark.parametrize(
+    ("pins", "glibc"),
+    [
+        ("containers/triton/requirements.txt", "2_39"),
+        ("model_artifacts/convert/bfloat16.txt", "2_35"),
+        ("model_artifacts/convert/cross_encoder.txt", "2_35"),
+    ],
+)
+def test_pins_too_large_to_install_here_are_complete_and_have_wheels_where_they_are_installed(pins, glibc):
+    """Triton's image is Ubuntu 24.04, and CodeBuild's 22.04."""
+    platform = ["--python-version=3.12", f"--python-platform=x86_64-manylinux_{glibc}", "--only-binary=:all:"]
     quiet = ["--no-config", "--no-header", "--no-annotate", "--quiet"]
-    path = ROOT / "containers/triton/requirements.txt"
+    path = ROOT / pins
     resolved = run(".venv/bin/uv", "pip", "compile", path, *platform, *quiet)
     assert resolved.split() == re.findall(r"^\S+==\S+", path.read_text(), re.M)
 
