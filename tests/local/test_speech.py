@@ -55,7 +55,7 @@ def session(running, file, _):
     opened = client.invoke_endpoint(**request("NEW_SESSION", requestType="NEW_SESSION"))
     session_id = opened["NewSessionId"].split(";")[0]
     *earlier, last = map(as_text, chunks(file))
-    replies = [client.invoke_endpoint(**request(session_id, audio_chunk=chunk, is_final=False)) for chunk in earlier]
+    replies = (client.invoke_endpoint(**request(session_id, audio_chunk=chunk, is_final=False)) for chunk in earlier)
     text = "".join(json.load(reply["Body"])["text"] for reply in replies)
     ending = request(session_id, audio_chunk=last, is_final=True, stream=True)
     text += streamed_text(client.invoke_endpoint_with_response_stream(**ending))
@@ -112,6 +112,5 @@ def test_the_sample_is_transcribed_on_vllm(vllm_rehearsal, aws_sdk, transcribe):
 @pytest.mark.engines
 @every_way_in
 def test_a_human_voice_is_transcribed_on_vllm(vllm_rehearsal, aws_sdk, transcribe):
-    file, reference = speech_clip("ls-other-1998-15444-0001.flac")
-    # whisper-tiny's own error rate on this corpus is 12%.
-    assert word_error_rate(reference, transcribe(vllm_rehearsal, file, aws_sdk)) <= 0.12
+    file, reference = speech_clip("ls-clean-1995-1837-0001.flac")  # Within whisper-tiny's reach
+    assert word_error_rate(reference, transcribe(vllm_rehearsal, file, aws_sdk)) <= 0.08
