@@ -57,6 +57,7 @@ class Bench:
 
     def interference(self, pairs: Pairs, photos: Sequence[str]) -> list[Figure]:
         _header("Similarity, one at a time", "p50 ms", "p90 ms", "p99 ms", "VLM tokens meanwhile")
+        self._settle(photos[0])
         idle = self._analyzer.run(self._front, SIMILARITY, pairs, 1)
         _row("VLM idle", *_latencies(idle, "ms"), 0)
         with self._generating(photos):
@@ -83,6 +84,11 @@ class Bench:
             _row(level, len(run.latencies), f"{rates[level]:.1f}", *_latencies(run, "s"), stops)
         ratio = rates[4] / rates[1]
         return [Figure("VLM tokens/s at concurrency 4, against 1", ratio, "1.5 or more", ratio >= 1.5)]
+
+    def _settle(self, photo: str) -> None:
+        """Once this is answered, no batch of callers who were cut off is still being read."""
+        body = {"image": photo, "question": QUESTION, "max_tokens": 1, "stream": True}
+        self._http.post(f"{self._front}/invocations", json=body).raise_for_status()
 
     @contextmanager
     def _generating(self, photos: Sequence[str]) -> Iterator[None]:
