@@ -92,7 +92,8 @@ class Buildah:
                 assert container.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
                 time.sleep(0.5)
             yield url
-            next(child for child in container.children(True) if child.cmdline() == [*entrypoint, "serve"]).terminate()
+            arguments = [*entrypoint[1:], "serve"]
+            next(child for child in container.children(True) if child.cmdline()[1:] == arguments).terminate()
             assert container.wait(120) == 0, log.read_text()[-6000:]
         finally:
             with suppress(psutil.NoSuchProcess):
