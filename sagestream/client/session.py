@@ -16,6 +16,8 @@ from sagestream.client.runtime import Json, Runtime, unexpected_reply
 # A call takes all the audio that is waiting, so a slow link or a busy server means fewer and larger calls.
 _MAX_CHUNK_SECONDS = 10
 _MIN_SECONDS_BETWEEN_LIVE_CALLS = 0.1
+# Words come only in replies. When the source pauses, empty chunks fetch those that the server was still decoding.
+_POLL_SECONDS = (0.5, 1, 2, 4, 8, 16)
 _RESENDS = 2
 _CLOSE_SECONDS = 2
 
@@ -28,8 +30,9 @@ async def connect(runtime: Runtime, settings: Json, audio: ReplayBuffer) -> Asyn
             raise unexpected_reply(runtime.endpoint.name, reply)
         yield {"type": "session.created"}
         loop, partial = asyncio.get_running_loop(), ""
+        polls: Iterator[float] = iter(())
         for sequence in itertools.count():
-            chunk = await audio.read(_MAX_CHUNK_SECONDS)
+            chunk = await _next_chunk(audio, next(polls, None))
             final, began = audio.drained, loop.time()
             request = {"audio_chunk": base64.b64encode(chunk).decode(), "is_final": final, "sequence": sequence}
             reply = await _send(runtime, request, session_id)
@@ -40,12 +43,21 @@ async def connect(runtime: Runtime, settings: Json, audio: ReplayBuffer) -> Asyn
                 return
             if reply.get("going_away"):
                 raise Unavailable("The instance is handing this session over.", "going_away")
+            if chunk or reply.get("text"):
+                polls = iter(_POLL_SECONDS)
             partial = reply.get("partial") or ""
             if len(chunk) < audio.format.bytes_in(_MAX_CHUNK_SECONDS):
                 await asyncio.sleep(began + _MIN_SECONDS_BETWEEN_LIVE_CALLS - loop.time())
     finally:
         closing = threads.start(lambda: _close(runtime, opening))
         await asyncio.wait([asyncio.wrap_future(closing)], timeout=_CLOSE_SECONDS)
+
+
+async def _next_chunk(audio: ReplayBuffer, within_seconds: float | None) -> bytes:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(within_seconds):
+            return await audio.read(_MAX_CHUNK_SECONDS)
+    return b""
 
 
 async def _send(runtime: Runtime, request: Json, session_id: str) -> Json:

@@ -1,9 +1,11 @@
 """A stream outlives its connections, on both transports."""
 
+import asyncio
 import itertools
 import re
 import signal
 import threading
+import time
 from contextlib import ExitStack
 
 import jiwer
@@ -83,7 +85,7 @@ def test_the_real_server_restarts_in_mid_sentence(voice_rehearsal, how):
         for listener in listeners:
             listener.feed(pcm[:cut])
         for listener in listeners:
-            listener.wait_for(lambda listener=listener: listener.events("Segment"))
+            listener.wait_for(lambda listener=listener: listener.events("Delta"))
         voice_rehearsal.container.restart(how)
         for listener in listeners:
             listener.feed(pcm[cut:])
@@ -120,6 +122,25 @@ def test_a_caller_waits_for_an_instance_that_is_still_loading(stand_in, tone_rea
         listener.feed(pcm)
         listener.wait_for(lambda: len(listener.events("Reconnecting")) > 4)
         loaded.set()
+        assert listener.finish()["text"].split() == words
+
+
+def test_a_session_fetches_words_that_were_decoded_after_its_last_chunk(fleet_of, tone_reader, monkeypatch):
+    pcm, words = marked_speech(1)
+    decode_now, may_decode = tone_reader.decode, threading.Event()
+
+    async def decode_later(request):
+        await asyncio.to_thread(may_decode.wait, PATIENCE)
+        return await decode_now(request)
+
+    fleet = fleet_of(tone_reader)
+    monkeypatch.setattr(tone_reader, "decode", decode_later)
+    with listening(fleet.ready_file, "session") as listener:
+        listener.feed(pcm)
+        listener.wait_for(lambda: fleet.server.metric("audio_seconds_total") >= SENTENCE_SECONDS - 0.1)
+        time.sleep(SENTENCE_SECONDS / 2 + 0.5)  # The call that brought the audio has returned without its words.
+        may_decode.set()
+        listener.wait_for(lambda: listener.events("Segment"))
         assert listener.finish()["text"].split() == words
 
 
