@@ -135,7 +135,7 @@ def speaking(vocabulary, script, language_at):
 
 def test_a_wrong_first_guess_at_the_language_does_not_stick(vocabulary):
     script = Script(vocabulary, english_words(20), seed=5)
-    decode = speaking(vocabulary, script, lambda r: {"cy": 0.9} if len(r.audio) < 20_000 else {"de": 0.95})
+    decode = speaking(vocabulary, script, lambda r: {"cy": 0.92} if len(r.audio) < 36_000 else {"de": 0.95})
     result = played(vocabulary, script, decode, language=None)
     assert {segment["language"] for segment in result.segments} == {"de"}
     assert {request.language for request in result.requests if request.prefix} == {"de"}

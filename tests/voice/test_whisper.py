@@ -83,6 +83,7 @@ def test_a_telephone_stream_is_understood(real_server, speech):
     assert word_error_rate(SAMPLE_TEXT, real_server.transcribe(data, "encoding=mulaw&sample_rate=8000")["text"]) == 0
 
 
+@pytest.mark.engines  # for its time
 @pytest.mark.parametrize("as_file", [True, False])
 def test_unbroken_speech_runs_past_whispers_thirty_seconds(whisper, as_file):
     clips = [speech_clip(f"lj-LJ001-000{number}.flac") for number in range(1, 7)]
@@ -99,6 +100,11 @@ def test_mandarin_comes_whole_and_in_the_script_asked_for(whisper, language, wor
     assert result.text.startswith(word)
     assert not {"\ufffd", " "} & set(result.text)
     assert result.segments[0]["language"] == "zh"
+
+
+def test_an_accent_is_not_taken_for_its_language(whisper):
+    german_accent = decode_file(speech_clip("ls-other-1998-15444-0001.flac")[0].read_bytes())
+    assert [segment["language"] for segment in live(whisper, german_accent[:64000], latency=0).segments] == ["en"]
 
 
 def test_the_language_follows_a_speaker_who_changes_it(whisper, speech):

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from speech_server.audio import frames
 
 _LITTLE_SPEECH = frames(1)
+_SOME_SPEECH = frames(2)
 _ENOUGH_SPEECH = frames(3)
+
+
+def _convincing(probability: float, speech_frames: int) -> bool:
+    """For the first second or so, Whisper takes an accent for its language, and is fairly sure of it."""
+    return speech_frames >= _LITTLE_SPEECH and probability >= (0.8 if speech_frames >= _SOME_SPEECH else 0.97)
 
 
 class LanguageTracker:
@@ -20,7 +26,7 @@ class LanguageTracker:
         if self.named or not probabilities:
             return False
         best = max(probabilities, key=probabilities.__getitem__)
-        clear = speech_frames >= _LITTLE_SPEECH and probabilities[best] >= 0.7
+        clear = _convincing(probabilities[best], speech_frames)
         ruled_out = speech_frames >= _ENOUGH_SPEECH and probabilities.get(self.current, 0) < 0.1
         if best == self.current or (self.established and not clear and not ruled_out):
             return False
@@ -32,8 +38,8 @@ class LanguageTracker:
         if self.named:
             return True
         probability = probabilities.get(self.current, 0)
-        if speech_frames < _LITTLE_SPEECH:
-            return self.established and probability >= 0.85
-        sure = speech_frames >= _ENOUGH_SPEECH or probability >= (0.6 if self.established else 0.85)
+        if self.established and probability >= (0.7 if speech_frames < _LITTLE_SPEECH else 0.5):
+            return True
+        sure = speech_frames >= _ENOUGH_SPEECH or _convincing(probability, speech_frames)
         self.established |= sure
         return sure

@@ -101,8 +101,7 @@ class Transcriber:
         """Takes the result of `next_decode`. Audio may have arrived in between."""
         window, speech_frames = self._window, self._utterances.waiting[0].speech_frames
         assert window
-        probe = hypothesis.probe
-        languages = {code: probe[token] for code, token in self._vocabulary.languages.items() if token in probe}
+        languages = self._languages_heard(hypothesis)
         self._switched = not self._switched and self._language.switch(languages, speech_frames)
         if not window.committed and self._invented(hypothesis):
             hypothesis = Hypothesis((), ())
@@ -171,6 +170,12 @@ class Transcriber:
             self._pacer.stride = DENSE_STRIDE  # the speech needs more tokens than one decode has
             return None
         return len(hypothesis.tokens)
+
+    def _languages_heard(self, hypothesis: Hypothesis) -> dict[str, float]:
+        """Given that someone speaks: on a short window, "no speech" takes up to half of the probability."""
+        probe = hypothesis.probe
+        speech = max(1 - probe.get(self._vocabulary.no_speech, 0), 0.1)
+        return {code: probe[token] / speech for code, token in self._vocabulary.languages.items() if token in probe}
 
     def _invented(self, hypothesis: Hypothesis) -> bool:
         """Whisper's own test, for noise that got past the VAD, and a stricter one for when it is nearly certain."""
