@@ -52,6 +52,7 @@ def draw(scores: dict[str, Score], clip_by_clip: float, path: Path) -> None:
     help="PASSES_PER_SECOND and COMMIT_CONFIDENCE. Repeat it for more runs.",
 )
 @click.option("--gap", default=1.0, show_default=True, help="Seconds of silence between clips.")
+@click.option("--speed", default=1.0, help="Below 1, all contenders hear the audio slower. Lags stay in audio seconds.")
 @click.option(
     "--virtual-latency",
     type=float,
@@ -60,20 +61,26 @@ def draw(scores: dict[str, Score], clip_by_clip: float, path: Path) -> None:
 )
 @click.option("--out", type=click.Path(path_type=Path), default="build/voice-benchmark", show_default=True)
 def main(
-    manifest: Path, model: str, chosen: list[tuple[float, float]], gap: float, virtual_latency: float | None, out: Path
+    manifest: Path,
+    model: str,
+    chosen: list[tuple[float, float]],
+    gap: float,
+    speed: float,
+    virtual_latency: float | None,
+    out: Path,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
     model_dir = weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": model})
     corpus = Corpus(manifest, model_dir, gap)
     settings = [Settings(model_dir=model_dir, passes_per_second=p, commit_confidence=c) for p, c in chosen]
     click.echo(f"{len(corpus.clips)} clips, {corpus.seconds:.0f} s a run, {model}", err=True)
-    outcome = run_on_vllm(Job(corpus.clips, corpus.audio, settings, virtual_latency), out)
+    outcome = run_on_vllm(Job(corpus.clips, corpus.audio, settings, speed, virtual_latency), out)
     scores, passes = {}, {}
     for (rate, confidence), (timeline, count) in zip(chosen, outcome.streams, strict=True):
         name = f"sagestream, {rate:g} passes/s, confidence {confidence:g}"
         scores[name], passes[name] = corpus.score(timeline), f"{count / corpus.seconds:.2f}"
     if virtual_latency is None:
-        scores[peer.NAME] = corpus.score(peer.measure(peer.install(model_dir), corpus.audio, out))
+        scores[peer.NAME] = corpus.score(peer.measure(peer.install(model_dir), corpus.audio, speed, out))
 
     clip_by_clip = corpus.wer(outcome.clip_by_clip)
     click.echo("| | WER | Median lag | 90th percentile | Passes per audio second |\n|---|---|---|---|---|")

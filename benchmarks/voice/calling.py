@@ -16,7 +16,7 @@ from speech_server.server import Server
 from speech_server.settings import Settings
 
 Timeline = list[tuple[float, str]]
-"""The whole committed text each time it changed, with the seconds since the stream began."""
+"""The whole committed text each time it changed, with the seconds of audio played by then."""
 
 FINAL_COMMIT = '{"type": "input_audio_buffer.commit", "final": true}'
 

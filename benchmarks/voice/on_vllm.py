@@ -30,6 +30,7 @@ class Job:
     clips: list[np.ndarray]
     audio: np.ndarray
     settings: list[Settings]
+    speed: float
     virtual_latency: float | None
 
 
@@ -41,17 +42,17 @@ class Outcome:
     features: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
-async def in_real_time(recognizer: VllmRecognizer, settings: Settings, audio: np.ndarray) -> tuple[Timeline, int]:
+async def over_a_socket(recognizer: VllmRecognizer, settings: Settings, job: Job) -> tuple[Timeline, int]:
     timeline, text = [], ""
     async with serving(recognizer, settings) as port, connect(url_of(port), proxy=None) as connection:
         started = time.monotonic()
-        speaking = asyncio.create_task(speak(connection, chunks_of(audio), FINAL_COMMIT, started))
+        speaking = asyncio.create_task(speak(connection, chunks_of(job.audio), FINAL_COMMIT, started, job.speed))
         while (event := json.loads(await connection.recv()))["type"] != "transcription.done":
             if event["type"] == "error":
                 raise RuntimeError(event["error"])
             if "delta" in event:
                 text += event["delta"]
-                timeline.append((time.monotonic() - started, text))
+                timeline.append(((time.monotonic() - started) * job.speed, text))
         await speaking
     return timeline, event["usage"]["encoder_passes"]
 
@@ -95,7 +96,7 @@ async def run(job: Job) -> Outcome:
             outcome.clip_by_clip += " " + b"".join(map(vocabulary.bytes_of, heard.tokens)).decode(errors="ignore")
         for settings in job.settings:
             if job.virtual_latency is None:
-                outcome.streams.append(await in_real_time(recognizer, settings, job.audio))
+                outcome.streams.append(await over_a_socket(recognizer, settings, job))
             else:
                 outcome.streams.append(await on_a_virtual_clock(recognizer, settings, job))
         if job.virtual_latency is None:

@@ -45,7 +45,7 @@ def install(model_dir: Path) -> Path:
     return converted
 
 
-def measure(model: Path, audio: np.ndarray, work_dir: Path) -> Timeline:
+def measure(model: Path, audio: np.ndarray, speed: float, work_dir: Path) -> Timeline:
     port, warm_up = free_port(), work_dir / "warm-up.wav"
     with wave.open(str(warm_up), "wb") as file:
         file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
@@ -57,7 +57,7 @@ def measure(model: Path, audio: np.ndarray, work_dir: Path) -> Timeline:
         subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server,
     ):
         try:
-            return asyncio.run(_stream(server, port, audio))
+            return asyncio.run(_stream(server, port, audio, speed))
         finally:
             server.kill()
 
@@ -72,15 +72,15 @@ async def _connect(server: subprocess.Popen[bytes], port: int) -> ClientConnecti
     raise RuntimeError(f"{NAME} did not start. Its log is in the output folder.")
 
 
-async def _stream(server: subprocess.Popen[bytes], port: int, audio: np.ndarray) -> Timeline:
+async def _stream(server: subprocess.Popen[bytes], port: int, audio: np.ndarray, speed: float) -> Timeline:
     timeline = [(0.0, "")]
     async with await _connect(server, port) as connection:
         await connection.recv()
         started = time.monotonic()
-        speaking = asyncio.create_task(speak(connection, chunks_of(audio), b"", started))
+        speaking = asyncio.create_task(speak(connection, chunks_of(audio), b"", started, speed))
         while (message := json.loads(await connection.recv())).get("type") != "ready_to_stop":
             text = " ".join(line["text"] for line in message.get("lines", []) if line["text"])
             if text and text != timeline[-1][1]:
-                timeline.append((time.monotonic() - started, text))
+                timeline.append(((time.monotonic() - started) * speed, text))
         await speaking
     return timeline
