@@ -1,4 +1,4 @@
-.PHONY: demo setup prerequisites setup-engines lint test pytest test-engines lock
+.PHONY: demo setup prerequisites setup-engines lint test test-engines test-deploying test-serving lock
 .DELETE_ON_ERROR:
 
 # uv compiles nothing, so without bytecode every run would compile the CDK and torch again.
@@ -30,15 +30,21 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	printf '%s\n' containers/triton/model_repository/*/1/model.py | xargs -n 1 $(BIN)/mypy --no-error-summary
 
-# Side by side, because mypy's first reading of the CDK takes over a minute.
-test: setup $(AWS_SDKS)
-	@$(MAKE) --no-print-directory -j 2 lint pytest
+# Tests run in two halves, side by side, each on one core. The halves share no fixture that is slow to start.
+DEPLOYING := $(addprefix tests/,config constructs template review deploy doctor model_artifacts package)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider --durations=10
 
-pytest: setup $(AWS_SDKS)
-	$(BIN)/pytest -m "not engines"
+test: setup $(AWS_SDKS)
+	@$(MAKE) --no-print-directory -k -j 3 lint test-deploying test-serving MARKS="not engines"
 
 test-engines: setup-engines $(AWS_SDKS)
-	$(BIN)/pytest -m engines
+	@$(MAKE) --no-print-directory -k -j 2 test-deploying test-serving MARKS=engines
+
+test-deploying: setup
+	$(PYTEST) -m "$(MARKS)" $(DEPLOYING)
+
+test-serving: setup $(AWS_SDKS)
+	$(PYTEST) -m "$(MARKS)" $(addprefix --ignore=,$(DEPLOYING))
 
 # The lock must fit every machine, so it names no build of torch and none of its CUDA packages.
 # NumPy 1 is there for Triton's wheel, and has no wheels after Python 3.12.
