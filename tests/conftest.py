@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 from hypothesis import settings
@@ -27,6 +28,9 @@ os.environ.update(
 # Tests start many processes, and each would otherwise compile the CDK or torch again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# A shell starts a background job with SIGINT ignored, and the commands whose Ctrl-C is tested would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
