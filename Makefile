@@ -1,4 +1,4 @@
-.PHONY: demo setup prerequisites setup-engines lint test test-engines test-deploying test-serving lock
+.PHONY: demo setup prerequisites setup-engines lint test test-engines test-first-half test-second-half lock
 .DELETE_ON_ERROR:
 
 # uv compiles nothing, so without bytecode every run would compile the CDK and torch again.
@@ -31,20 +31,20 @@ lint: .venv/.ready
 	printf '%s\n' containers/triton/model_repository/*/1/model.py | xargs -n 1 $(BIN)/mypy --no-error-summary
 
 # Tests run in two halves, side by side, each on one core. The halves share no fixture that is slow to start.
-DEPLOYING := $(addprefix tests/,config constructs template review deploy doctor model_artifacts package)
+FIRST_HALF := $(addprefix tests/,config constructs template review deploy doctor model_artifacts package voice)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider --durations=10
 
 test: setup $(AWS_SDKS)
-	@$(MAKE) --no-print-directory -k -j 3 lint test-deploying test-serving MARKS="not engines"
+	@$(MAKE) --no-print-directory -k -j 3 lint test-first-half test-second-half MARKS="not engines"
 
 test-engines: setup-engines $(AWS_SDKS)
-	@$(MAKE) --no-print-directory -k -j 2 test-deploying test-serving MARKS=engines
+	@$(MAKE) --no-print-directory -k -j 2 test-first-half test-second-half MARKS=engines
 
-test-deploying: setup
-	$(PYTEST) -m "$(MARKS)" $(DEPLOYING)
+test-first-half: setup
+	$(PYTEST) -m "$(MARKS)" $(FIRST_HALF)
 
-test-serving: setup $(AWS_SDKS)
-	$(PYTEST) -m "$(MARKS)" $(addprefix --ignore=,$(DEPLOYING))
+test-second-half: setup $(AWS_SDKS)
+	$(PYTEST) -m "$(MARKS)" $(addprefix --ignore=,$(FIRST_HALF))
 
 # The lock must fit every machine, so it names no build of torch and none of its CUDA packages.
 # NumPy 1 is there for Triton's wheel, and has no wheels after Python 3.12.
