@@ -99,8 +99,9 @@ class Transcriber:
 
     def accept(self, plan: Plan, hypothesis: Hypothesis) -> None:
         """Takes the result of `next_decode`. Audio may have arrived in between."""
-        window, speech_frames = self._window, self._utterances.waiting[0].speech_frames
+        window = self._window
         assert window
+        speech_frames = self._utterances.speech_between(window.start, plan.end)
         languages = self._languages_heard(hypothesis)
         self._switched = not self._switched and self._language.switch(languages, speech_frames)
         if not window.committed and self._invented(hypothesis):
