@@ -14,9 +14,9 @@ def test_sigterm_flushes_every_stream_and_says_where_to_resume(model_dir, tmp_pa
         server.socket("language=en") as plain,
         server.socket("language=en&resumable=true") as resumable,
     ):
-        for live, audio, word in ((plain, data, "change"), (resumable, data[:cut], "bring")):
+        for live, audio in ((plain, data), (resumable, data[:cut])):
             live.send(audio)
-            while word not in live.text:
+            while "station" not in live.text:
                 live.until("transcription.delta")
         server.process.terminate()
         flushed, handed_over = plain.until("error"), resumable.until("error")
