@@ -52,9 +52,11 @@ def measure(model: Path, audio: np.ndarray, speed: float, work_dir: Path) -> Tim
         file.writeframes(b"".join(chunks_of(audio[: 3 * SAMPLE_RATE])))
     command = [str(_HOME / "bin/whisperlivekit-server"), "--host", "127.0.0.1", "--port", str(port), "--pcm-input"]
     command += ["--warmup-file", str(warm_up), "--model_dir", str(model), "--language", "en", *_BEST]
+    # CTranslate2 would start four threads, which hold each other up on fewer cores.
+    environment = {"OMP_NUM_THREADS": str(min(4, os.cpu_count() or 1)), **os.environ, "HF_HUB_OFFLINE": "1"}
     with (
         (work_dir / "whisperlivekit.log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as server,
     ):
         try:
             return asyncio.run(_stream(server, port, audio, speed))
