@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.voice import peer
 from benchmarks.voice.corpus import Corpus, Score
 from benchmarks.voice.on_vllm import Job, Outcome
-from sagestream.local import weights
+from sagestream.local.voice import stage_whisper
 from speech_server.settings import Settings
 
 _ROOT = Path(__file__).parents[2]
@@ -70,7 +70,7 @@ def main(
     out: Path,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    model_dir = weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": model})
+    model_dir = stage_whisper(model)
     corpus = Corpus(manifest, model_dir, gap)
     settings = [Settings(model_dir=model_dir, passes_per_second=p, commit_confidence=c) for p, c in chosen]
     click.echo(f"{len(corpus.clips)} clips, {corpus.seconds:.0f} s a run, {model}", err=True)

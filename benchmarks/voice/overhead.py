@@ -17,7 +17,7 @@ import soxr
 from websockets.asyncio.client import connect
 
 from benchmarks.voice.calling import FINAL_COMMIT, serving, speak, url_of
-from sagestream.local import weights
+from sagestream.local.voice import stage_whisper
 from speech_server.audio import SAMPLE_RATE
 from speech_server.audio.files import decode_file
 from speech_server.recognizers.base import Decode, Hypothesis
@@ -129,7 +129,7 @@ async def long_stream(served: Served, speed: float) -> None:
 @click.option("--streams", default=128, show_default=True)
 @click.option("--seconds", default=25, show_default=True)
 def main(streams: int, seconds: int) -> None:
-    model_dir = weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": "openai/whisper-tiny"})
+    model_dir = stage_whisper("openai/whisper-tiny")
     with on_one_core(model_dir, streams) as served:
         for rate in (16_000, 48_000):
             asyncio.run(crowd(served, streams, seconds, rate))

@@ -27,10 +27,15 @@ def check(options: Options) -> None:
     _engine_python(options)
 
 
+def stage_whisper(model: str) -> Path:
+    """The files that the deployed manifest lists, taken from `model`."""
+    return weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": model})
+
+
 def prepare(deployment: Deployment, options: Options, work_dir: Path) -> Launch:
     model, engine = options.model or DEFAULT_MODEL, options.engine or "transformers"
     deployed = deployment.environment
-    model_dir = weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": model})
+    model_dir = stage_whisper(model)
     environment = {
         **deployed,
         "MODEL_NAME": model,

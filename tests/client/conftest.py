@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from sagestream.cli import main
-from sagestream.local import weights
+from sagestream.local.voice import stage_whisper
 from speech_server.recognizers.vocabulary import Vocabulary
 from tests.client.faults import Fleet
 from tests.client.marked_speech import ToneReader
@@ -15,7 +15,7 @@ from tests.voice.serving import serving
 
 @pytest.fixture(scope="session")
 def whisper_dir():
-    return weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": "openai/whisper-tiny"})
+    return stage_whisper("openai/whisper-tiny")
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from sagestream.local import weights
+from sagestream.local.voice import stage_whisper
 from tests.deploy.buildah import BASE_PACKAGES, Buildah, copy_context, install_packages, run
 from tests.support.rehearsal import ROOT, SAMPLE, SAMPLE_TEXT, word_error_rate
 
@@ -56,7 +57,7 @@ def test_the_voice_image_transcribes_on_a_base_that_has_only_vllm(buildah, scrat
     assert image["Labels"]["com.amazonaws.sagemaker.capabilities.bidirectional-streaming"] == "true"
     assert not image["User"]
 
-    model = weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": "openai/whisper-tiny"})
+    model = stage_whisper("openai/whisper-tiny")
     mounts = {BASE_PACKAGES: base_packages, "/opt/ml/model": model}
     with buildah.serving("voice", image["Entrypoint"], mounts, {"OMP_NUM_THREADS": 1}) as url:
         request = {"content": SAMPLE.read_bytes(), "headers": {"Content-Type": "audio/flac"}}

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sagestream.local import weights
+from sagestream.local.voice import stage_whisper
 from speech_server.audio.files import decode_file
 from speech_server.recognizers.vocabulary import Vocabulary
 from speech_server.settings import Settings
@@ -12,7 +12,7 @@ from tests.voice.serving import Counting, serving
 
 @pytest.fixture(scope="session")
 def model_dir():
-    return weights.stage({"": weights.MANIFESTS / "whisper-large-v3.toml"}, use={"": "openai/whisper-tiny"})
+    return stage_whisper("openai/whisper-tiny")
 
 
 @pytest.fixture(scope="session")
