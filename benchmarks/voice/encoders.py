@@ -35,7 +35,7 @@ def synthetic_clips() -> list[Clip]:
 @click.argument("manifest", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--model", default="openai/whisper-large-v3-turbo", show_default=True)
 @click.option("--every", default=1, help="Take every Nth clip of the manifest.")
-@click.option("--synthetic/--no-synthetic", default=True, help="Add Mandarin and Spanish, spoken by espeak-ng.")
+@click.option("--synthetic/--no-synthetic", default=True, help="Add other languages, spoken by espeak-ng.")
 @click.option("--out", type=click.Path(path_type=Path), default="build/encoders-benchmark", show_default=True)
 def main(manifest: Path, model: str, every: int, synthetic: bool, out: Path) -> None:
     model_dir = stage_whisper(model)

@@ -10,8 +10,8 @@ from serving.metrics import Metrics
 from speech_server.metrics import METRICS
 from speech_server.settings import Settings
 from speech_server.whisper.model import Whisper
+from speech_server.whisper.recognizers.base import Decode
 from speech_server.whisper.recognizers.features import LogMel
-from speech_server.whisper.recognizers.positions import encoder_positions
 from speech_server.whisper.recognizers.with_transformers import short_encoder
 from tests.voice.serving import b64, pcm16
 
@@ -39,19 +39,22 @@ def test_on_the_noise_that_it_stored_it_is_exact_at_every_position(parts):
 def test_a_batch_of_mixed_lengths_gives_what_each_gives_alone_and_leaves_no_trace(parts, speech):
     _, short, log_mel = parts
     inputs = [log_mel(speech[:samples], short=True) for samples in (100_000, 600, 30_001)]
-    alone = torch.cat([short([each]) for each in inputs])
-    torch.testing.assert_close(short(inputs), alone, atol=2e-3, rtol=0)
+    summaries = [96, 32, 96]
+    alone = torch.cat([short([each], [count]) for each, count in zip(inputs, summaries, strict=True)])
+    torch.testing.assert_close(short(inputs, summaries), alone, atol=2e-3, rtol=0)
     assert torch.equal(short(inputs[1:2])[0], alone[1])
 
 
 @pytest.mark.parametrize("samples", [512, 80_000, 455_000, 470_000])
-def test_the_positions_that_are_reported_are_those_computed(parts, speech, samples):
+@pytest.mark.parametrize("probe", [False, True])
+def test_the_positions_that_are_reported_are_those_computed(parts, speech, samples, probe):
     full, short, log_mel = parts
     rows = []
     hook = full.layers[0].fc1.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
-    short([log_mel(speech.repeat(4)[:samples], short=True)])
+    request = Decode(speech.repeat(4)[:samples], "en", 1, probe=probe, short=True)
+    short([log_mel(request.audio, short=True)], [request.summary])
     hook.remove()
-    assert rows == [encoder_positions(samples, short=True)]
+    assert rows == [request.positions]
 
 
 class Spoiled:

@@ -46,8 +46,8 @@ class Pacer:
         self.stalled = False
         self._budget = min(_MAX_BUDGET, self._budget + frame_count * (self._rate or 0))
 
-    def spend(self, samples: int) -> None:
-        self._budget = max(-_MAX_BUDGET, self._budget - self._cost(samples))
+    def spend(self, positions: int) -> None:
+        self._budget = max(-_MAX_BUDGET, self._budget - self._cost(positions))
 
     def reason(self, utterance: Utterance, window: Window) -> Reason | None:
         available, decoded = utterance.end or self._utterances.position, window.decoded
@@ -64,7 +64,7 @@ class Pacer:
             return None
         if available - utterance.speech_end >= SHORT_PAUSE:
             return Reason.PAUSE if self._budget >= 0 else None
-        cost = self._cost((available - window.context.frame) * FRAME_SAMPLES)
+        cost = self._cost(encoder_positions((available - window.context.frame) * FRAME_SAMPLES, short=self._short))
         step = cost / self._rate
         # Budget saved in pauses shortens the step. The first decode waits longer: one word commits nothing.
         wait = LEAD + 1.15 * step if decoded == window.start else 0.8 * step
@@ -83,8 +83,8 @@ class Pacer:
         pauses = (phrase.end + SHORT_PAUSE for phrase in utterance.phrases[:-1])
         return next((Plan(at, Reason.PAUSE) for at in pauses if window.decoded < at <= end), Plan(end, reason))
 
-    def _cost(self, samples: int) -> float:
-        return max(_LEAST_COST, encoder_positions(samples, short=True) / _POSITIONS_PER_PASS) if self._short else 1
+    def _cost(self, positions: int) -> float:
+        return max(_LEAST_COST, positions / _POSITIONS_PER_PASS) if self._short else 1
 
 
 def has_new_speech(utterance: Utterance, decoded: int, available: int) -> bool:

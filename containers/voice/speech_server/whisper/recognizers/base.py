@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
-from speech_server.whisper.recognizers.positions import encoder_positions
+from speech_server.whisper.recognizers.positions import PROBE_SUMMARY_POSITIONS, SUMMARY_POSITIONS, encoder_positions
 from speech_server.whisper.vocabulary import Vocabulary
 
 PROBE_TOP = 8
@@ -33,8 +33,13 @@ class Decode:
     translate: bool = False
 
     @property
+    def summary(self) -> int:
+        """How many summary positions the short encoder computes. The language needs more than the words do."""
+        return PROBE_SUMMARY_POSITIONS if self.probe else SUMMARY_POSITIONS
+
+    @property
     def positions(self) -> int:
-        return encoder_positions(len(self.audio), short=self.short)
+        return encoder_positions(len(self.audio), short=self.short, summary=self.summary)
 
     def opening(self, vocabulary: Vocabulary) -> list[int]:
         """The decoder's input."""
@@ -63,6 +68,7 @@ class Align:
     replica: int | None = None
     kept_as: int | None = None
     """The key of a decode of the same audio. If the engine still holds its output, the encoder does not run."""
+    summary: ClassVar[int] = SUMMARY_POSITIONS
 
 
 @dataclass(frozen=True)

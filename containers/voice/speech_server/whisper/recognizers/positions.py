@@ -6,8 +6,8 @@ SAMPLES_PER_POSITION = 320
 FULL_POSITIONS = 1500
 # What the short encoder computes besides the audio: the padding just after it, and some from further on.
 MARGIN_POSITIONS = 40
-# Under 4 s of audio, the language is read mostly from the summary. Its positions then fill the input up to _FILLED.
-_LEAST_SUMMARY, _MOST_SUMMARY, _FILLED = 32, 96, 288
+SUMMARY_POSITIONS = 32
+PROBE_SUMMARY_POSITIONS = 96  # with half as many, large-v3-turbo takes some Spanish and French for English
 _BUCKET = 16  # libraries keep a tuned kernel for each length of input
 
 
@@ -16,10 +16,5 @@ def spectrogram_positions(samples: int, *, short: bool) -> int:
     return min(FULL_POSITIONS, buckets * _BUCKET) if short else FULL_POSITIONS
 
 
-def summary_positions(spectrogram: int) -> int:
-    return min(max(_FILLED - spectrogram, _LEAST_SUMMARY), _MOST_SUMMARY)
-
-
-def encoder_positions(samples: int, *, short: bool) -> int:
-    spectrogram = spectrogram_positions(samples, short=short)
-    return min(FULL_POSITIONS, spectrogram + summary_positions(spectrogram))
+def encoder_positions(samples: int, *, short: bool, summary: int = SUMMARY_POSITIONS) -> int:
+    return min(FULL_POSITIONS, spectrogram_positions(samples, short=short) + summary)

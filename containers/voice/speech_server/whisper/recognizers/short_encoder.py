@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from speech_server.whisper.recognizers.positions import FULL_POSITIONS, summary_positions
+from speech_server.whisper.recognizers.positions import FULL_POSITIONS, SUMMARY_POSITIONS
 
 Function = Callable[[Tensor], Tensor]
 HEAD_SIZE = 64  # of every Whisper
@@ -60,9 +60,11 @@ class ShortEncoder:
         self._output = self._run(self._convolve(noise), torch.arange(FULL_POSITIONS, device=noise.device), store)
         self._most_read = attention_to(self._output)[:_LAST].argsort(descending=True).cpu()
 
-    def __call__(self, spectrograms: Sequence[Tensor]) -> Tensor:
-        """Each spectrogram ends in some padding, at any even length. Each output has the full length."""
-        chosen = [self._positions(each.shape[1] // 2) for each in spectrograms]
+    def __call__(self, spectrograms: Sequence[Tensor], summaries: Sequence[int] = ()) -> Tensor:
+        """Each spectrogram ends in some padding, at any even length, and may have its own number of summary positions.
+        Each output has the full length."""
+        sized = zip(spectrograms, summaries or [SUMMARY_POSITIONS] * len(spectrograms), strict=True)
+        chosen = [self._positions(each.shape[1] // 2, count) for each, count in sized]
         longest = max(len(positions) for positions, _ in chosen)
         # The inputs are packed end to end, so a batch of mixed lengths launches as many kernels as one input does.
         table = [
@@ -82,9 +84,9 @@ class ShortEncoder:
         convolved = torch.nn.utils.rnn.pad_sequence([self._convolve(each) for each in spectrograms], batch_first=True)
         return over(self._output, self._run(convolved[inputs, sources], positions, attend_to_stored))
 
-    def _positions(self, length: int) -> tuple[Tensor, Tensor]:
+    def _positions(self, length: int, summary_count: int) -> tuple[Tensor, Tensor]:
         """The positions to compute, and for each the row of the convolutions' output that it would have had."""
-        summary = self._most_read[self._most_read >= length - 1][: summary_positions(length)]
+        summary = self._most_read[self._most_read >= length - 1][:summary_count]
         positions = torch.cat((torch.arange(length - 1), summary, torch.tensor([_LAST])))
         # All of the padding looks alike to the convolutions, except its last row.
         return positions, torch.where(positions == _LAST, length - 1, positions.clamp(max=length - 2))

@@ -13,7 +13,7 @@ from vllm.model_executor.models.whisper import WhisperForConditionalGeneration
 
 from speech_server.whisper.recognizers.aligner import Aligner, alignment_heads
 from speech_server.whisper.recognizers.features import LogMel
-from speech_server.whisper.recognizers.positions import FULL_POSITIONS
+from speech_server.whisper.recognizers.positions import FULL_POSITIONS, SUMMARY_POSITIONS
 from speech_server.whisper.recognizers.short_encoder import (
     Attention,
     Layer,
@@ -64,13 +64,16 @@ class WhisperWithShortEncoder(WhisperForConditionalGeneration):
     def embed_multimodal(self, **inputs: Any) -> list[Tensor]:
         """A spectrogram of full length gets vLLM's own encoder, so that the start-up check has a reference."""
         # Made on the first call: the weights are then final, and on a GPU vLLM is measuring its memory.
-        encoders = {True: self._short_encoder if self._may_be_short else self.model.encoder, False: self.model.encoder}
+        short_encoder = self._short_encoder if self._may_be_short else None
         spectrograms = [each.to(self.dtype) for each in inputs["input_features"]]
+        summaries = inputs.get("summary", [SUMMARY_POSITIONS] * len(spectrograms))
+        short = {n: each for n, each in enumerate(spectrograms) if each.shape[1] < 2 * FULL_POSITIONS}
         outputs: dict[int, Tensor] = {}
-        for short, encoder in encoders.items():
-            batch = {n: each for n, each in enumerate(spectrograms) if short == (each.shape[1] < 2 * FULL_POSITIONS)}
-            if batch:
-                outputs.update(zip(batch, encoder(list(batch.values())), strict=True))
+        if short and short_encoder:
+            encoded = short_encoder([*short.values()], [int(summaries[n]) for n in short])
+            outputs.update(zip(short, encoded, strict=True))
+        if full := {n: each for n, each in enumerate(spectrograms) if n not in outputs}:
+            outputs.update(zip(full, self.model.encoder([*full.values()]), strict=True))
         for number, key in enumerate(inputs.get("keep_as", ())):
             self._aligner.keep(int(key), outputs[number])
         return [outputs[number] for number in range(len(spectrograms))]

@@ -104,7 +104,7 @@ class TransformersRecognizer:
         features = self._log_mel(request.audio, self._model.dtype, short=request.short).to(self._model.device)
         if request.short:
             assert self._short_encoder
-            return self._short_encoder([features])
+            return self._short_encoder([features], [request.summary])
         return self._model.model.encoder(features[None]).last_hidden_state
 
     def _continue(self, encoded: torch.Tensor, request: Decode) -> Hypothesis:

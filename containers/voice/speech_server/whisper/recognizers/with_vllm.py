@@ -103,8 +103,14 @@ class VllmRecognizer:
 
         if self._template is None:
             self._template = await self.render(np.zeros(SAMPLE_RATE, np.float32))
-        inputs = {"input_features": (await self._spectrogram(request))[None]}
-        fields = {"input_features": MultiModalFieldConfig.batched("audio")}
+        inputs = {
+            "input_features": (await self._spectrogram(request))[None],
+            "summary": torch.tensor([request.summary]),
+        }
+        fields = {
+            "input_features": MultiModalFieldConfig.batched("audio"),
+            "summary": MultiModalFieldConfig.batched("audio", keep_on_cpu=True),
+        }
         if request.keep_as is not None:
             inputs["keep_as"] = torch.tensor([request.keep_as])
             fields["keep_as"] = MultiModalFieldConfig.batched("audio", keep_on_cpu=True)
