@@ -134,6 +134,18 @@ def test_the_rest_of_a_fresh_text_starts_after_what_was_sent(sent, fresh, rest):
     assert matching.remainder(sent, fresh) == rest
 
 
+@pytest.mark.parametrize(
+    ("sent", "tail", "fresh", "rest"),
+    [
+        (" When is a door? When it is", " a jar.", " When is a door not a door? When it is a jar.", " a jar."),
+        (" So, pull it on up", " pull it on up", " So, haul in an oar, pull it on up.", ", pull it on up."),
+    ],
+    ids=["words were passed over", "a phrase is said twice"],
+)
+def test_the_unsent_words_show_where_the_rest_starts(sent, tail, fresh, rest):
+    assert matching.remainder(sent, fresh, tail) == rest
+
+
 def played(whisper, parts, way, **options):
     audio = np.concatenate([*parts, np.zeros(8000)]).astype(np.float32)
     return Playback(whisper.vocabulary, whisper.decode_now, **way | options).play(blocks_of(audio)).finish()

@@ -12,6 +12,7 @@ _UNIT = re.compile(rf"\d|(?=\w){SPACELESS.pattern}|(?:(?!{SPACELESS.pattern})[^\
 _ROUNDS, _ROUNDS_OF_ZERO = 4, 10  # round numbers end in zeros that nobody said
 _LONGEST_ROUND = 8
 _SAME_PHRASE = 0.6
+_LANDMARK = 4  # units in a row that seldom match by chance
 
 
 def units(text: str) -> list[re.Match[str]]:
@@ -57,12 +58,18 @@ def repeats(text: str, after: str = "") -> bool:
     return False
 
 
-def remainder(sent: str, fresh: str) -> str:
-    """The part of `fresh` that comes after `sent`, where both begin at the same point of the audio."""
+def remainder(sent: str, fresh: str, tail: str = "") -> str:
+    """The part of `fresh` that comes after `sent`, where both begin at the same point of the audio.
+
+    `tail` is an earlier guess at that part. Words that match across its start show the place, however far off it is.
+    """
     old, new = units(sent), units(fresh)
     count = len(old)
     for block in _blocks(old, new):
         if abs(block.b - block.a) <= 2 + block.a // 5:  # further off, it is the same word said again
+            count = block.b + len(old) - block.a
+    for block in _blocks([*old, *units(tail)], new):
+        if block.a < len(old) < block.a + block.size and block.size >= _LANDMARK:
             count = block.b + len(old) - block.a
     if count >= len(new):
         return ""

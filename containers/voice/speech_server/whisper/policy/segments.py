@@ -23,7 +23,7 @@ class Segments:
         fresh = None
         if spoken_count(window.tail) and end - window.decoded >= SHORT_PAUSE and not window.starts_in_speech:
             fresh = yield from self._fresh(window, text_of(window.words), Span(window.start, end), ends_in_speech=False)
-            rest = matching.remainder(text_of(window.committed), fresh)
+            rest = matching.remainder(text_of(window.committed), fresh, text_of(window.tail))
             if 2 * matching.size(rest) > matching.size(text_of(window.tail)):
                 window.tail = words_of_text(self._decoder.vocabulary, rest)
         yield from self.end(window, end, fresh)
