@@ -3,6 +3,7 @@
 import itertools
 import re
 import statistics
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -139,6 +140,28 @@ def test_accented_english_waits_no_longer_for_its_first_word_than_clear_english(
         return played(vocabulary, script, decode, language=None).deltas[0][0]
 
     assert first_word_at(0.85) == first_word_at(0.99) < first_word_at(0.6)
+
+
+@pytest.mark.parametrize(("unsure_until", "committed"), [(2.0, "right"), (30, "wrong")])
+def test_a_guess_at_the_first_word_waits_for_more_speech_but_not_for_ever(vocabulary, unsure_until, committed):
+    script = Script(vocabulary, english_words(30), seed=5)
+
+    def decode(request):
+        heard = script.decode(request)
+        if request.prefix or not heard.tokens:
+            return heard
+        guess = len(request.audio) < unsure_until * 16000
+        rest = tokens_of(to_words(vocabulary, heard.tokens, heard.logprobs)[1:])
+        first = vocabulary.encode(" wrong" if guess else " right")
+        return replace(heard, tokens=[*first, *rest], logprobs=[-1.2 if guess else -0.1] + [-0.01] * len(rest))
+
+    playback = Playback(vocabulary, decode, language="en")
+    for block in script.blocks():
+        if playback.play([block]).deltas:
+            break
+    clock, text = playback.deltas[0]
+    assert text.split()[0] == committed
+    assert clock < script.ends[0] + 4
 
 
 def test_a_wrong_first_guess_at_the_language_does_not_stick(vocabulary):

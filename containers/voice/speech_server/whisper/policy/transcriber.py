@@ -115,7 +115,7 @@ class Transcriber:
         if not self._work:
             return None
         if isinstance(request := self._work[2], Decode):  # asking for word times must not slow the text
-            self._pacer.spend(len(request.audio))
+            self._pacer.spend(request.positions)
         return request
 
     def accept(self, result: Hypothesis | Alignment) -> None:
@@ -219,8 +219,14 @@ class Transcriber:
             yield from self._segments.end_at_check(window)
             return
         if plan.reason is not Reason.CLOSING and (window.committed or decoder.language_confirmed):
-            at_pause = plan.reason is Reason.PAUSE
-            count = safe_count(words, previous, confidence=self._confidence, at_pause=at_pause, overdue=window.overdue)
+            count = safe_count(
+                words,
+                previous,
+                confidence=self._confidence,
+                at_pause=plan.reason is Reason.PAUSE,
+                opening=window.opening,
+                overdue=window.overdue,
+            )
             self._transcript.commit(window, count)
         window.mark(float(self._utterances.loudness(Span(plan.end - 1, plan.end))[0]))
         if frame := self._where_stuck(window, plan):

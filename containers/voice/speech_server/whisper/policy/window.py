@@ -9,7 +9,7 @@ from speech_server.whisper.policy.words import Word, index_after, spoken_count, 
 
 _SLIDE_AFTER = frames(16)
 _SLIDE_AFTER_TOKENS = 150
-_LONGEST_WAIT = frames(2)
+_OPENING, _LONGEST_WAIT = frames(2.6), frames(2)
 _OVERDUE = 1.4  # times either limit
 _MIN_KEPT, _IDEAL_KEPT, _MAX_KEPT = frames(3), frames(7), frames(12)
 _TRIM_AFTER, _KEPT_BY_TRIM = frames(7), range(frames(3), frames(5))
@@ -62,6 +62,11 @@ class Window:
 
     def mark(self, loudness: float) -> None:
         self.marks.append(Mark(self.decoded, spoken_count(self.words), loudness))
+
+    @property
+    def opening(self) -> bool:
+        """Whether the utterance has only just begun."""
+        return not self.starts_in_speech and self.decoded - self.start < _OPENING
 
     @property
     def overdue(self) -> int:
