@@ -264,7 +264,7 @@ def test_mandarin_gets_whole_words_in_the_script_asked_for(whisper):
     options = {"live": False, "language": "zh-TW", "words": True}
     result = Playback(whisper.vocabulary, whisper.decode_now, align=whisper.align_now, **options)
     assert_well_formed(segments := result.play(blocks_of(audio)).finish().segments)
-    assert {"房地產", "協會"} <= {word.text for word in segments[0].words if word.end - word.start > 0.25}
+    assert {"廣州市", "協會"} <= {word.text for word in segments[0].words if word.end - word.start > 0.25}
 
 
 def test_a_file_a_socket_and_a_session_give_the_same_times_and_count_them(real_server, speech):
