@@ -1,13 +1,16 @@
-"""Calls the two ensembles over gRPC, Triton's only protocol that carries a decoupled model and a cancellation."""
+"""Calls the two ensembles over gRPC, Triton's only protocol that carries a decoupled model."""
 
+import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tritonclient.grpc.aio as grpc
+from grpc.aio import AioRpcError
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from serving.errors import ApiError
@@ -20,9 +23,11 @@ from triton_steps.stages import STAGES
 log = logging.getLogger(__name__)
 
 _PING_SECONDS = 1.5  # SageMaker gives /ping 2 s.
+_WIND_DOWN_SECONDS = 600  # A question may be queued behind the longest of answers when its caller leaves.
 
 Turn = dict[str, Any]
 """A message as chat templates take it: a role, and content whose parts are text or the place of the next picture."""
+_Response = tuple[grpc.InferResult, InferenceServerException | None]
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Answer:
 class Ensembles:
     def __init__(self, port: int, leases: Leases) -> None:
         self._leases = leases
+        self._winding_down: set[asyncio.Task[None]] = set()
         self._client = grpc.InferenceServerClient(
             f"127.0.0.1:{port}",
             channel_args=[
@@ -59,6 +65,7 @@ class Ensembles:
 
     async def aclose(self) -> None:
         await self._client.close()
+        await asyncio.gather(*self._winding_down, return_exceptions=True)
 
     async def are_ready(self, names: Iterable[str]) -> bool:
         try:
@@ -90,7 +97,9 @@ class Ensembles:
 
             responses = self._client.stream_infer(requests())
             try:
-                async for result, error in responses:
+                # Cancelling a read would cancel its stream.
+                while response := await asyncio.shield(read := asyncio.ensure_future(anext(responses, None))):
+                    result, error = response
                     if error:
                         raise error
                     answer = _answer(result)
@@ -99,9 +108,24 @@ class Ensembles:
                         return
             except InferenceServerException as error:
                 raise _explain(error) from None
+            except AioRpcError as error:
+                raise _explain(InferenceServerException(str(error.details()), str(error.code()))) from None
             finally:
-                responses.cancel()
+                task = asyncio.create_task(_wind_down(read, responses))
+                self._winding_down.add(task)
+                task.add_done_callback(self._winding_down.remove)
         raise ApiError("internal_error", "Triton ended the answer early. Try again.")
+
+
+async def _wind_down(read: Awaitable[_Response | None], responses: AsyncIterator[_Response]) -> None:
+    """Reads a stream to its end, which the end of its lease brings about.
+
+    Triton can crash, with every call in it, if a stream is cancelled just as it finishes.
+    """
+    with suppress(AioRpcError, TimeoutError):
+        async with asyncio.timeout(_WIND_DOWN_SECONDS):
+            while await read:
+                read = anext(responses, None)
 
 
 def _input(name: str, values: Sequence[str | bytes | int], rows: int | None = None) -> grpc.InferInput:

@@ -1,8 +1,8 @@
 """Tells the VLM's steps that a caller has left.
 
-Triton does not pass an ensemble's cancellation to a step that has already been queued. So the front holds an empty
-file, named as the request, for as long as it wants the answer. The steps look for it before reading a
-picture and after each token.
+Triton does not pass an ensemble's cancellation to a step that has already been queued, and can crash on one. So the
+front holds an empty file, named as the request, for as long as it wants the answer. The steps look for it before
+reading a picture and after each token.
 """
 
 import uuid
