@@ -68,7 +68,7 @@ def remainder(sent: str, fresh: str, tail: str = "") -> str:
     for block in _blocks(old, new):
         if abs(block.b - block.a) <= 2 + block.a // 5:  # further off, it is the same word said again
             count = block.b + len(old) - block.a
-    for block in _blocks([*old, *units(tail)], new):
+    for block in _blocks([*old, *units(tail)], new) if tail else ():
         if block.a < len(old) < block.a + block.size and block.size >= _LANDMARK:
             count = block.b + len(old) - block.a
     if count >= len(new):
