@@ -15,7 +15,7 @@ MIN_SPEECH = frames(0.1)  # less is a click
 SHORT_PAUSE = frames(0.1)  # the VAD itself lingers about as long again
 _MAX_BUDGET = 3.0
 # With the short encoder, a pass of the budget buys this many positions. The decoder's work does not shrink with them.
-_POSITIONS_PER_PASS, _LEAST_COST = 460, 0.5
+_POSITIONS_PER_PASS, _LEAST_COST = 430, 0.5
 
 
 class Reason(Enum):
