@@ -36,25 +36,16 @@ def test_on_the_noise_that_it_stored_it_is_exact_at_every_position(parts):
     torch.testing.assert_close(short([noise[:, :200]]), full(noise[None])[0], atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("seconds", [1.5, 5])
-def test_on_average_the_padding_that_is_not_computed_follows_the_clip(parts, speech, seconds):
-    full, short, log_mel = parts
-    audio = speech[: int(16_000 * seconds)]
-    exact, stored = (full(each[None])[0][0, 500:] for each in (log_mel(audio), log_mel.of_noise()))
-    shifted = short([log_mel(audio, short=True)])[0, 500:]
-    assert (shifted - exact).mean(0).norm() < 0.6 * (stored - exact).mean(0).norm()
-
-
 def test_a_batch_of_mixed_lengths_gives_what_each_gives_alone_and_leaves_no_trace(parts, speech):
     _, short, log_mel = parts
     inputs = [log_mel(speech[:samples], short=True) for samples in (100_000, 600, 30_001)]
-    summaries = [96, 64, 96]
+    summaries = [96, 32, 96]
     alone = torch.cat([short([each], [count]) for each, count in zip(inputs, summaries, strict=True)])
     torch.testing.assert_close(short(inputs, summaries), alone, atol=2e-3, rtol=0)
     assert torch.equal(short(inputs[1:2])[0], alone[1])
 
 
-@pytest.mark.parametrize("samples", [512, 80_000, 440_000, 452_000, 470_000])
+@pytest.mark.parametrize("samples", [512, 80_000, 455_000, 470_000])
 @pytest.mark.parametrize("probe", [False, True])
 def test_the_positions_that_are_reported_are_those_computed(parts, speech, samples, probe):
     full, short, log_mel = parts

@@ -5,10 +5,9 @@ import math
 SAMPLES_PER_POSITION = 320
 FULL_POSITIONS = 1500
 # What the short encoder computes besides the audio: the padding just after it, and some from further on.
-MARGIN_POSITIONS = 24
-SUMMARY_POSITIONS = 64
-PROBE_SUMMARY_POSITIONS = 96  # with too few, large-v3-turbo takes some Spanish and French for English
-SAMPLED_POSITIONS = 8
+MARGIN_POSITIONS = 40
+SUMMARY_POSITIONS = 32
+PROBE_SUMMARY_POSITIONS = 96  # with half as many, large-v3-turbo takes some Spanish and French for English
 _BUCKET = 16  # libraries keep a tuned kernel for each length of input
 
 
@@ -18,4 +17,4 @@ def spectrogram_positions(samples: int, *, short: bool) -> int:
 
 
 def encoder_positions(samples: int, *, short: bool, summary: int = SUMMARY_POSITIONS) -> int:
-    return min(FULL_POSITIONS, spectrogram_positions(samples, short=short) + summary + SAMPLED_POSITIONS)
+    return min(FULL_POSITIONS, spectrogram_positions(samples, short=short) + summary)

@@ -6,9 +6,6 @@ computed. They attend to the stored padding, and the decoder gets the stored out
 
 The encoder also writes a summary of the whole clip into a few positions of the padding, and large models read the
 language from there. Those positions are computed as well: they are the ones that the decoder attends to most.
-
-The rest of the padding changes with the clip too, but in much the same way everywhere. So a few evenly spaced samples
-of it are computed, and their mean change is added to what is stored.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
-from speech_server.whisper.recognizers.positions import FULL_POSITIONS, SAMPLED_POSITIONS, SUMMARY_POSITIONS
+from speech_server.whisper.recognizers.positions import FULL_POSITIONS, SUMMARY_POSITIONS
 
 Function = Callable[[Tensor], Tensor]
 HEAD_SIZE = 64  # of every Whisper
@@ -75,17 +72,13 @@ class ShortEncoder:
             for number, (positions, sources) in enumerate(chosen)
         ]
         inputs, rows, positions, sources = torch.cat([torch.stack(each) for each in table], 1).to(self._output.device)
-        last_rows = torch.tensor([len(positions) for positions, _ in chosen]).cumsum(0) - 1
-        sampled_rows = (last_rows[:, None] - torch.arange(1, SAMPLED_POSITIONS + 1)).to(self._output.device)
-        sampled_positions = positions[sampled_rows]
 
-        def over(stored: Tensor, computed: Tensor) -> Tensor:
-            change = (computed[sampled_rows] - stored[sampled_positions]).mean(1, keepdim=True)
-            return (stored + change).index_put_((inputs, positions), computed)
+        def over(stored: Tensor, computed: Tensor, places: Tensor = positions) -> Tensor:
+            return stored.repeat(len(chosen), 1, 1).index_put_((inputs, places), computed)
 
         def attend_to_stored(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             stored_keys, stored_values = self._stored[layer]
-            padded = queries.new_zeros(len(chosen), longest, queries.shape[1]).index_put_((inputs, rows), queries)
+            padded = over(queries.new_zeros(longest, queries.shape[1]), queries, rows)
             return attend(padded, over(stored_keys, keys), over(stored_values, values))[inputs, rows]
 
         convolved = torch.nn.utils.rnn.pad_sequence([self._convolve(each) for each in spectrograms], batch_first=True)
@@ -93,10 +86,8 @@ class ShortEncoder:
 
     def _positions(self, length: int, summary_count: int) -> tuple[Tensor, Tensor]:
         """The positions to compute, and for each the row of the convolutions' output that it would have had."""
-        padding = self._most_read[self._most_read >= length - 1]
-        summary, rest = padding[:summary_count], padding[summary_count:].sort().values
-        samples = [part[len(part) // 2 :][:1] for part in rest.tensor_split(SAMPLED_POSITIONS)]
-        positions = torch.cat((torch.arange(length - 1), summary, *samples, torch.tensor([_LAST])))
+        summary = self._most_read[self._most_read >= length - 1][:summary_count]
+        positions = torch.cat((torch.arange(length - 1), summary, torch.tensor([_LAST])))
         # All of the padding looks alike to the convolutions, except its last row.
         return positions, torch.where(positions == _LAST, length - 1, positions.clamp(max=length - 2))
 
