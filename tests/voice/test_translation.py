@@ -92,12 +92,12 @@ def test_a_live_caller_sees_a_translation_while_the_sentence_is_spoken(vocabular
 
 def test_real_speech_comes_out_in_english(whisper):
     """Tiny translates badly, so this asks for little more than the language."""
-    [spanish] = [clip.audio for clip in bundled_clips(whisper, short=True) if clip.language == "es"]
+    [german] = [clip.audio for clip in bundled_clips(whisper, short=True) if clip.language == "de"]
     mandarin = decode_file(speech_clip("aishell-BAC009S0724W0121.flac")[0].read_bytes())
     options = {"latency": 2, "task": "translate", "words": True}
     result = Playback(whisper.vocabulary, whisper.decode_now, align=whisper.align_now, **options)
-    result.play(blocks_of(np.concatenate([spanish, np.zeros(32000, np.float32), mandarin]))).finish()
-    assert "I want to" in result.text
+    result.play(blocks_of(np.concatenate([german, np.zeros(32000, np.float32), mandarin]))).finish()
+    assert "morning" in result.text
     assert result.text.isascii()
     assert [segment.language for segment in result.segments] == ["en", "en"]
     assert_well_formed(result.segments)
