@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=20 if gpu else 2)
     parser.add_argument("--layers", type=int, default=_LAYERS)
     chosen = parser.parse_args()
-    device, dtype = ("cuda", torch.float16) if gpu else ("cpu", torch.bfloat16)
+    device, dtype = ("cuda", torch.float16) if gpu else ("cpu", torch.float32)
     noise = partial(torch.randn, device=device, dtype=dtype)
     encoder = RandomEncoder(chosen.layers).to(device, dtype)
     layers = [layer.parts() for layer in encoder.layers]
